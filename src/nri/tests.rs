@@ -1,0 +1,92 @@
+//! The corners of the protocol that a test node does not reach at will. The node tests cover the rest.
+
+use std::cell::RefCell;
+
+use super::*;
+
+#[derive(Default)]
+struct Recorder(RefCell<Vec<String>>);
+
+impl Plugin for Recorder {
+    const NAME: &str = "recorder";
+    const INDEX: &str = "10";
+    const EVENTS: &[Event] = &[Event::SandboxStarted, Event::ContainerStopped];
+
+    fn synchronized(&self, runtime: &str, pods: Vec<Sandbox>, containers: Vec<Container>) {
+        self.0.borrow_mut().push(format!("{runtime}: {} pods, {} containers", pods.len(), containers.len()));
+    }
+
+    async fn create(&self, _: &Sandbox, _: &Container, timeout: Duration) -> Result<Adjustment, String> {
+        Err(format!("refused within {timeout:?}"))
+    }
+
+    fn event(&self, event: Event, pod: &Sandbox, _: Option<&Container>) {
+        self.0.borrow_mut().push(format!("{event:?} {}", pod.name));
+    }
+}
+
+fn session(plugin: &Recorder) -> Session<'_, Recorder> {
+    Session { plugin, runtime: String::new(), configured: None, state: Default::default() }
+}
+
+async fn call(session: &mut Session<'_, Recorder>, method: &str, message: impl Message) -> Result<Answer> {
+    let payload = message.encode_to_vec().into();
+    session
+        .answer(wire::Request { method: method.into(), payload, timeout_nano: 1_000_000_000, ..Default::default() })
+        .await
+}
+
+fn configure(request_timeout: i64) -> wire::ConfigureRequest {
+    wire::ConfigureRequest { runtime_name: "containerd".into(), runtime_version: "2".into(), request_timeout }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_split_and_late_synchronize_arrives_as_one() {
+    let plugin = Recorder::default();
+    let mut session = session(&plugin);
+    let configured = call(&mut session, "Configure", configure(2000)).await.unwrap().unwrap();
+    assert_eq!(wire::ConfigureResponse::decode(&*configured).unwrap().events, 0x209);
+    tokio::time::advance(Duration::from_secs(600)).await;
+    for more in [true, true, false] {
+        let part = wire::SynchronizeRequest {
+            pods: vec![Sandbox::default()],
+            containers: vec![Container::default(); 2],
+            more,
+        };
+        let reply = call(&mut session, "Synchronize", part).await.unwrap().unwrap();
+        assert_eq!(wire::SynchronizeResponse::decode(&*reply).unwrap().more, more);
+    }
+    assert_eq!(*plugin.0.borrow(), ["containerd 2: 3 pods, 6 containers"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_synchronize_on_the_oldest_runtime_ends_the_connection() {
+    let plugin = Recorder::default();
+    let mut session = session(&plugin);
+    call(&mut session, "Configure", configure(0)).await.unwrap().unwrap();
+    tokio::time::advance(Duration::from_secs(3)).await;
+    assert!(call(&mut session, "Synchronize", wire::SynchronizeRequest::default()).await.is_err());
+    assert!(plugin.0.borrow().is_empty());
+}
+
+#[tokio::test]
+async fn events_come_by_the_old_call_and_the_new() {
+    let plugin = Recorder::default();
+    let mut session = session(&plugin);
+    let pod = |name: &str| Some(Sandbox { name: name.into(), ..Default::default() });
+    call(&mut session, "StateChange", wire::StateChange { event: 1, pod: pod("old"), container: None })
+        .await
+        .unwrap()
+        .unwrap();
+    call(&mut session, "RunPodSandbox", wire::Subject { pod: pod("new"), container: None }).await.unwrap().unwrap();
+    assert_eq!(*plugin.0.borrow(), ["SandboxStarted old", "SandboxStarted new"]);
+}
+
+#[tokio::test]
+async fn refusals_and_unknown_methods_have_their_codes() {
+    let plugin = Recorder::default();
+    let mut session = session(&plugin);
+    let refused = call(&mut session, "CreateContainer", ()).await.unwrap().unwrap_err();
+    assert_eq!((refused.code, refused.message.as_str()), (2, "refused within 1s"));
+    assert_eq!(call(&mut session, "UpdatePodSandbox", ()).await.unwrap().unwrap_err().code, 12);
+}
