@@ -3,9 +3,18 @@
 //!
 //! The library exists for the `bookend` program, its tests and its fuzz targets. Its interface is not stable.
 
+pub mod config;
 pub mod cri;
+pub mod host;
+pub mod limits;
+pub mod net;
 pub mod nri;
+pub mod pod;
+pub mod sidecars;
+pub mod text;
 pub mod time;
+pub mod tls;
+pub mod yaml;
 
 const USER_AGENT: &str = concat!("bookend/", env!("CARGO_PKG_VERSION"));
 

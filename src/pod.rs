@@ -1,0 +1,216 @@
+//! The parts of a Pod and a ServiceAccount that Bookend's decisions rest on.
+//!
+//! These are read from the API server, from manifests and from the state folder, so every field has a default.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{limits, text};
+
+/// Labels or annotations.
+pub type Pairs = BTreeMap<String, String>;
+
+/// The label on Bookend's own pods.
+pub const OWN_POD: &str = "bookend.dev/daemon";
+/// OpenKruise's way to mark a sidecar, and the only variable whose value Bookend keeps.
+pub const KRUISE_SIDECAR: &str = "KRUISE_TERMINATE_SIDECAR_WHEN_JOB_EXIT";
+
+macro_rules! objects {
+    ($($(#[$doc:meta])* $name:ident { $($(#[$meta:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+        #[serde(default, rename_all = "camelCase")]
+        pub struct $name { $($(#[$meta])* #[serde(skip_serializing_if = "is_default")] pub $field: $type),* }
+    )*};
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+objects! {
+    Pod { metadata: Meta, spec: Spec, status: Status }
+    ServiceAccount { metadata: Meta }
+    Meta {
+        name: String,
+        namespace: String,
+        uid: String,
+        resource_version: String,
+        deletion_timestamp: Option<String>,
+        labels: Pairs,
+        annotations: Pairs,
+    }
+    Status { phase: String }
+    Spec {
+        service_account_name: String,
+        /// The old name of `serviceAccountName`, which manifests still use.
+        service_account: String,
+        automount_service_account_token: Option<bool>,
+        restart_policy: Option<RestartPolicy>,
+        termination_grace_period_seconds: Option<i64>,
+        host_network: bool,
+        host_users: Option<bool>,
+        security_context: Security,
+        init_containers: Vec<Container>,
+        containers: Vec<Container>,
+        volumes: Vec<Volume>,
+    }
+    Security { run_as_user: Option<u32>, fs_group: Option<u32> }
+    Container {
+        name: String,
+        command: Vec<String>,
+        args: Vec<String>,
+        env: Vec<Variable>,
+        ports: Vec<Port>,
+        volume_mounts: Vec<VolumeMount>,
+        security_context: Security,
+        restart_policy: Option<RestartPolicy>,
+        restart_policy_rules: Vec<RestartRule>,
+        lifecycle: Lifecycle,
+        termination_message_path: String,
+    }
+    Variable { name: String, value: String }
+    Port { name: String, container_port: u16 }
+    VolumeMount { name: String, mount_path: String }
+    RestartRule { action: String, exit_codes: ExitCodes }
+    ExitCodes { operator: String, values: Vec<i32> }
+    Lifecycle { pre_stop: Option<Box<Hook>>, stop_signal: String }
+    Hook { exec: Option<Exec>, http_get: Option<HttpGet>, sleep: Option<Sleep> }
+    Exec { command: Vec<String> }
+    Sleep { seconds: u64 }
+    HttpGet {
+        host: String,
+        path: String,
+        scheme: String,
+        /// A number, or the name of one of the container's ports.
+        port: serde_json::Value,
+        http_headers: Vec<Variable>,
+    }
+    Volume { name: String, projected: Projected }
+    Projected { sources: Vec<Source> }
+    Source { service_account_token: Option<ProjectedToken> }
+    ProjectedToken { audience: String, path: String }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
+pub enum RestartPolicy {
+    Always,
+    OnFailure,
+    Never,
+    /// A policy from a later Kubernetes, which may restart anything.
+    #[serde(other)]
+    Unknown,
+}
+
+impl Pod {
+    pub fn label(&self, key: &str) -> Option<&str> {
+        self.metadata.labels.get(key).map(String::as_str)
+    }
+
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.metadata.annotations.get(key).map(String::as_str)
+    }
+
+    pub fn account_name(&self) -> &str {
+        let names = [self.spec.service_account_name.as_str(), &self.spec.service_account];
+        names.into_iter().find(|name| !name.is_empty()).unwrap_or("default")
+    }
+
+    /// Init containers and then regular ones: the order in which they start.
+    pub fn all_containers(&self) -> impl Iterator<Item = &Container> {
+        self.spec.init_containers.iter().chain(&self.spec.containers)
+    }
+
+    pub fn container(&self, name: &str) -> Option<&Container> {
+        self.all_containers().find(|container| container.name == name)
+    }
+
+    pub fn grace_period(&self) -> Duration {
+        let seconds = self.spec.termination_grace_period_seconds.unwrap_or(30);
+        Duration::from_secs(seconds.try_into().unwrap_or(0)).min(limits::STOP_WAIT)
+    }
+
+    pub fn in_user_namespace(&self) -> bool {
+        self.spec.host_users == Some(false)
+    }
+
+    /// Whether the pod has reached a phase that it never leaves.
+    pub fn has_ended(&self) -> bool {
+        matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
+    }
+
+    /// Drops what the daemon has no use for, and above all the variables' values, which may be secrets.
+    pub fn slim(&mut self) {
+        self.metadata.resource_version = String::new();
+        self.metadata.annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
+        for container in self.spec.init_containers.iter_mut().chain(&mut self.spec.containers) {
+            (container.command, container.args) = Default::default();
+            container.env.iter_mut().filter(|v| v.name != KRUISE_SIDECAR).for_each(|v| v.value = String::new());
+        }
+        self.spec.init_containers.shrink_to_fit();
+        self.spec.containers.shrink_to_fit();
+    }
+}
+
+impl Container {
+    /// Whether the spec's `env` has this name. As with the webhooks, `envFrom` and the image do not count.
+    pub fn sets(&self, name: &str) -> bool {
+        self.env.iter().any(|variable| variable.name == name)
+    }
+
+    pub fn mounts_volume(&self, name: impl Fn(&str) -> bool) -> bool {
+        self.volume_mounts.iter().any(|mount| name(&mount.name))
+    }
+
+    pub fn mounts_at(&self, path: &str) -> bool {
+        // In nearly every image /var/run is a link to /run.
+        fn plain(path: &str) -> &std::path::Path {
+            path.strip_prefix("/var").filter(|rest| rest.starts_with("/run/")).unwrap_or(path).as_ref()
+        }
+        self.volume_mounts.iter().any(|mount| plain(&mount.mount_path) == plain(path))
+    }
+}
+
+impl ServiceAccount {
+    /// An annotation without the white space that editors and templates leave around it.
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.metadata.annotations.get(key).map(|value| value.trim())
+    }
+}
+
+/// Whether `key` is there and reads as true.
+pub fn is_on(pairs: &Pairs, key: &str) -> bool {
+    pairs.get(key).and_then(|value| text::boolean(value)) == Some(true)
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+
+    /// Reads any object from YAML.
+    pub fn from_yaml<T: serde::de::DeserializeOwned + Default>(text: &str) -> T {
+        let document = crate::yaml::read(text.as_bytes()).unwrap().pop();
+        document.map(|d| serde_json::from_value(d.value).unwrap()).unwrap_or_default()
+    }
+
+    #[test]
+    fn slimming_drops_secrets_and_keeps_names() {
+        let mut pod: Pod = from_yaml(
+            "metadata: {annotations: {kubectl.kubernetes.io/last-applied-configuration: hunter2}}
+spec: {containers: [{name: a, args: [hunter2], env: [{name: PASSWORD, value: hunter2}]}]}",
+        );
+        pod.slim();
+        let stored = serde_json::to_string(&pod).unwrap();
+        assert!(!stored.contains("hunter2"));
+        assert!(serde_json::from_str::<Pod>(&stored).unwrap().spec.containers[0].sets("PASSWORD"));
+    }
+
+    #[test]
+    fn run_and_var_run_are_one_place() {
+        let container: Container = from_yaml("volumeMounts: [{name: v, mountPath: /run/secrets/x/}]");
+        assert!(container.mounts_at("/var/run/secrets/x"));
+        assert!(!container.mounts_at("/var/run/secrets"));
+    }
+}

@@ -1,0 +1,69 @@
+//! The containers that Bookend knows by name: the built-in ones in `catalogue.yaml`, and the operator's.
+
+use std::sync::LazyLock;
+
+use serde::{Deserialize, Serialize};
+
+use crate::config::Span;
+use crate::pod::Pod;
+use crate::{text, yaml};
+
+pub const DEFAULT_ORDER: u8 = 50;
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// Waited for, and never stopped.
+    Main,
+    /// Stopped after the mains.
+    #[default]
+    Sidecar,
+    /// Neither waited for nor stopped.
+    Ignored,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a catalogue entry")]
+pub struct Entry {
+    /// An operator's entry replaces the built-in one of the same name.
+    pub name: String,
+    /// Patterns for the container's name. Without any, `name` is the pattern.
+    pub containers: Vec<String>,
+    /// `KEY` or `KEY=VALUE`, of a label or an annotation. If there are any, the pod must have one of them.
+    pub markers: Vec<String>,
+    /// `main` and `ignored` are pinned: no annotation changes them.
+    pub role: Kind,
+    pub delay: Option<Span>,
+    pub timeout: Option<Span>,
+    /// Lower numbers are stopped first, and equal ones together.
+    pub order: Option<u8>,
+    /// It exits 0 on its stop signal, so it need not be traced.
+    pub exits_zero: bool,
+    /// Matches nothing. This is how to take a built-in entry away.
+    pub disabled: bool,
+}
+
+static BUILT_IN: LazyLock<Vec<Entry>> = LazyLock::new(|| {
+    let document = yaml::read(include_bytes!("catalogue.yaml")).ok().and_then(|mut documents| documents.pop());
+    document.and_then(|d| serde_json::from_value(d.value).ok()).expect("the built-in catalogue is covered by a test")
+});
+
+impl Entry {
+    fn matches(&self, pod: &Pod, container: &str) -> bool {
+        let patterns = if self.containers.is_empty() { std::slice::from_ref(&self.name) } else { &self.containers };
+        let marked = |marker: &String| {
+            let (key, value) = marker.split_once('=').unwrap_or((marker, "*"));
+            let mut pairs = pod.metadata.labels.iter().chain(&pod.metadata.annotations);
+            pairs.any(|pair| text::matches(key, pair.0) && text::matches(value, pair.1))
+        };
+        !self.disabled
+            && patterns.iter().any(|pattern| text::matches(pattern, container))
+            && (self.markers.is_empty() || self.markers.iter().any(marked))
+    }
+}
+
+/// The first entry for a container, the operator's before the built-in ones.
+pub fn find<'a>(operator: &'a [Entry], pod: &Pod, container: &str) -> Option<&'a Entry> {
+    let built_in = BUILT_IN.iter().filter(|entry| operator.iter().all(|own| own.name != entry.name));
+    operator.iter().chain(built_in).find(|entry| entry.matches(pod, container))
+}

@@ -1,0 +1,50 @@
+# The containers that Bookend knows. The first entry that matches decides; `catalogue.rs` describes the keys.
+# Order: 20 ships logs and telemetry, 50 is the default, 70 holds connections or credentials, 90 carries all traffic.
+
+# Pinned mains: they look like sidecars, but their work starts when the app's ends.
+- {name: argo, containers: [main, wait, supervisor, artifact-plugin-*], markers: [workflows.argoproj.io/workflow], role: main}
+- {name: airflow-xcom-sidecar, role: main}
+- {name: metrics-logger-and-collector, role: main}
+- {name: metrics-collector, markers: [katib.kubeflow.org/trial], role: main}
+- {name: tekton, containers: [step-*, sidecar-tekton-log-results], markers: [tekton.dev/taskRun], role: main}
+- {name: gitlab-runner, containers: [build, helper, svc-*], markers: [job.runner.gitlab.com/id], role: main}
+
+# Its driver stops it once every other container has ended, so to wait for it would be a deadlock.
+- {name: gke-gcsfuse-sidecar, role: ignored}
+
+# Fluent Bit stops reading as soon as it is signalled, so it gets time to reach the end of its files first.
+- {name: fluent-bit, containers: [fluent-bit, fluentbit], order: 20, delay: 5s, exitsZero: true}
+- {name: otc-container, markers: [sidecar.opentelemetry.io/injected], order: 30}
+- {name: opentelemetry-auto-instrumentation, markers: [instrumentation.opentelemetry.io/inject-go], order: 20}
+- {name: jaeger-agent, order: 20, exitsZero: true}
+- {name: xray-daemon, order: 20, exitsZero: true}
+- {name: datadog-agent-injected, order: 20}
+
+- {name: oauth2-proxy, exitsZero: true}
+- {name: daprd, markers: [dapr.io/sidecar-injected], exitsZero: true}
+- {name: osm-healthcheck, markers: [osm-proxy-uuid]}
+# Before 1.19 it exits with an error.
+- {name: pgbouncer, order: 60}
+
+# Version 0.15 exits 2, and the betas of 1.0 ignore the signal.
+- {name: azwi-proxy, order: 70}
+- {name: vault-agent, order: 70, exitsZero: true}
+# These exit 143 unless a flag says otherwise, and version 1 exits 2 while connections are open.
+- {name: cloud-sql-proxy, containers: [cloud-sql-proxy, cloudsql-proxy], order: 70}
+- {name: cloud-sql-operator, containers: [csql-*], markers: [cloudsql.cloud.google.com/*], order: 70}
+- {name: alloydb-auth-proxy, order: 70}
+
+- {name: istio-proxy, order: 90, exitsZero: true}
+# It waits up to 120 s for connections to close.
+- {name: linkerd-proxy, order: 90, timeout: 130s, exitsZero: true}
+# Consul and Kuma drain for 30 s, as long as the default grace period.
+- name: consul-dataplane
+  containers: [consul-dataplane, consul-dataplane-*]
+  markers: [consul.hashicorp.com/connect-inject-status=injected]
+  order: 90
+  timeout: 45s
+  exitsZero: true
+- {name: kuma-sidecar, markers: [kuma.io/sidecar-injected], order: 90, timeout: 45s, exitsZero: true}
+# Its agent drains for 20 s, after a preStop hook of 20 s.
+- {name: app-mesh, containers: [envoy], markers: [appmesh.k8s.aws/sidecarInjectorWebhook=enabled], order: 90, timeout: 30s, exitsZero: true}
+- {name: open-service-mesh, containers: [envoy], markers: [osm-proxy-uuid], order: 90}

@@ -1,0 +1,224 @@
+//! Whether a pod's main containers have finished for good, and which sidecars are to be stopped now.
+
+use std::collections::BTreeSet;
+
+use super::catalogue::Kind;
+use super::classify::{Manner, Roles};
+use crate::cri::{Observed, Run, State};
+use crate::pod::{Container, Pod, RestartPolicy, RestartRule};
+use crate::time::Moment;
+
+/// A sidecar whose turn it is.
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub struct Target {
+    pub name: String,
+    pub run: Run,
+    pub manner: Manner,
+    /// When its delay is over.
+    pub due: Moment,
+}
+
+#[derive(Clone, Debug, Eq, PartialEq)]
+pub enum Verdict {
+    /// Stop nothing for now, for this reason.
+    Wait(String),
+    Stop(Vec<Target>),
+    /// No sidecar is left that Bookend can stop.
+    Done,
+}
+
+fn policy(pod: &Pod, container: &Container) -> RestartPolicy {
+    container.restart_policy.or(pod.spec.restart_policy).unwrap_or(RestartPolicy::Always)
+}
+
+fn matching_rule(container: &Container, code: i32) -> Option<&RestartRule> {
+    container.restart_policy_rules.iter().find(|rule| match rule.exit_codes.operator.as_str() {
+        "In" => rule.exit_codes.values.contains(&code),
+        "NotIn" => !rule.exit_codes.values.contains(&code),
+        _ => true,
+    })
+}
+
+/// Whether kubelet runs the container again after this exit. Every action that a rule can have restarts it.
+fn restarts(pod: &Pod, container: &Container, code: i32) -> bool {
+    matching_rule(container, code).is_some()
+        || match policy(pod, container) {
+            RestartPolicy::Never => false,
+            RestartPolicy::OnFailure => code != 0,
+            RestartPolicy::Always | RestartPolicy::Unknown => true,
+        }
+}
+
+/// Why nothing in this pod will ever be stopped, as far as its spec alone tells.
+pub fn never(pod: &Pod, roles: &Roles) -> Option<String> {
+    let with =
+        |kind| pod.spec.containers.iter().zip(&roles.members).filter(move |(_, m)| m.kind == kind).map(|(c, _)| c);
+    let always = |c: &Container| matches!(policy(pod, c), RestartPolicy::Always | RestartPolicy::Unknown);
+    if !roles.has(Kind::Sidecar) {
+        Some("the pod has no sidecar".into())
+    } else if let Some(main) = with(Kind::Main).find(|main| always(main)) {
+        Some(format!("{} has the restart policy Always", main.name))
+    } else if with(Kind::Sidecar).all(|sidecar| restarts(pod, sidecar, 0)) {
+        Some("kubelet would restart every sidecar".into())
+    } else {
+        roles.hands_off.clone()
+    }
+}
+
+/// When the main container finished for good, or why it has not.
+fn finished(pod: &Pod, main: &Container, observed: &Observed) -> Result<Moment, &'static str> {
+    let run = observed.runs.get(&main.name).ok_or("has not been created yet")?;
+    let State::Exited { code, at } = run.state else { return Err("has not finished") };
+    // In a new sandbox kubelet starts every container again, but for these.
+    let once = policy(pod, main) == RestartPolicy::OnFailure || main.restart_policy == Some(RestartPolicy::Never);
+    if restarts(pod, main, code) {
+        Err("will be restarted")
+    } else if observed.sandbox.as_ref() != Some(&run.sandbox) && !once {
+        Err("ran in an earlier sandbox, and may run again")
+    } else {
+        Ok(at)
+    }
+}
+
+/// `given_up` holds the ids of containers that cannot be stopped. They do not hold up the others.
+pub fn decide(pod: &Pod, roles: &Roles, observed: &Observed, given_up: &BTreeSet<String>) -> Verdict {
+    if let Some(why) = never(pod, roles) {
+        return Verdict::Wait(why);
+    }
+    if pod.metadata.deletion_timestamp.is_some() {
+        return Verdict::Wait("the pod is being deleted, so kubelet stops its containers".into());
+    }
+    let Some(sandbox) = &observed.sandbox else { return Verdict::Wait("the pod has no ready sandbox".into()) };
+    let state = |container: &Container| observed.runs.get(&container.name).map(|run| run.state);
+    for container in pod.all_containers() {
+        if let Some(State::Exited { code, .. }) = state(container)
+            && matching_rule(container, code).is_some_and(|rule| rule.action != "Restart")
+        {
+            return Verdict::Wait(format!("the exit of {} restarts the whole pod", container.name));
+        }
+    }
+    let members = || pod.spec.containers.iter().zip(&roles.members);
+    let mut ended = Moment(0);
+    for (main, _) in members().filter(|(_, member)| member.kind == Kind::Main) {
+        match finished(pod, main, observed) {
+            Ok(at) => ended = ended.max(at),
+            Err(why) => return Verdict::Wait(format!("{} {why}", main.name)),
+        }
+    }
+
+    // A sidecar that is yet to start keeps its place in the order: a shipper that comes late still needs the mesh.
+    let sidecars = members().filter_map(|(container, member)| Some((container, member.manner?)));
+    let left: Vec<_> = sidecars
+        .filter(|(sidecar, _)| !restarts(pod, sidecar, 0))
+        .filter(|(sidecar, _)| !observed.runs.get(&sidecar.name).is_some_and(|run| given_up.contains(&run.id)))
+        .filter(
+            |(sidecar, _)| !matches!(state(sidecar), Some(State::Exited { code, .. }) if !restarts(pod, sidecar, code)),
+        )
+        .collect();
+    let Some((first, Manner { order, .. })) = left.iter().min_by_key(|(_, manner)| manner.order) else {
+        return Verdict::Done;
+    };
+    let wave = left.iter().filter(|(_, manner)| manner.order == *order).filter_map(|(sidecar, manner)| {
+        let run = observed.runs.get(&sidecar.name).filter(|run| run.sandbox == *sandbox)?;
+        let State::Running { since } = run.state else { return None };
+        Some(Target {
+            name: sidecar.name.clone(),
+            run: run.clone(),
+            manner: *manner,
+            due: ended.max(since).plus(manner.delay),
+        })
+    });
+    match wave.collect::<Vec<_>>() {
+        wave if wave.is_empty() => Verdict::Wait(format!("the sidecar {} is yet to start", first.name)),
+        wave => Verdict::Stop(wave),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pod::tests::from_yaml;
+    use crate::sidecars::classify::classify;
+
+    /// `states` is `name=running`, `name=created` or `name=CODE`, with `@old` for a run in an earlier sandbox.
+    fn verdict(pod: &str, states: &str) -> String {
+        let pod: Pod = from_yaml(pod);
+        let runs = states.split_whitespace().filter_map(|item| item.split_once('=')).map(|(name, state)| {
+            let (state, sandbox) = state.split_once('@').unwrap_or((state, "new"));
+            let state = match state {
+                "running" | "stuck" => State::Running { since: Moment(0) },
+                "created" => State::Created,
+                code => State::Exited { code: code.parse().unwrap(), at: Moment(1000) },
+            };
+            (name.to_owned(), Run { id: name.into(), sandbox: sandbox.into(), state })
+        });
+        let observed = Observed { sandbox: Some("new".into()), runs: runs.collect() };
+        let given_up =
+            states.split_whitespace().filter_map(|item| item.strip_suffix("=stuck")).map(String::from).collect();
+        match decide(&pod, &classify(&pod, &Default::default()), &observed, &given_up) {
+            Verdict::Stop(wave) => {
+                wave.iter().map(|target| format!("stop {} at {};", target.name, target.due.0)).collect()
+            }
+            Verdict::Wait(why) => why,
+            Verdict::Done => "done".into(),
+        }
+    }
+
+    #[test]
+    fn finished_for_good() {
+        let rule = |operator, action| {
+            format!(
+                "restartPolicy: Never, restartPolicyRules: [{{action: {action}, exitCodes: {{operator: {operator}, values: [42]}}}}]"
+            )
+        };
+        let stop = "stop istio-proxy at 1000;";
+        for (policy, main, states, want) in [
+            ("Never", "", "a=0 b=0", stop),
+            ("Never", "", "a=1 b=128", stop),
+            ("Never", "", "a=0 b=running", "b has not finished"),
+            ("Never", "", "a=0 b=created", "b has not finished"),
+            ("Never", "", "a=0", "b has not been created yet"),
+            ("Never", "", "a=0@old b=0", "a ran in an earlier sandbox, and may run again"),
+            ("Never", "", "a=0 b=0 init=running debugger=running", stop),
+            ("OnFailure", "", "a=0 b=0", stop),
+            ("OnFailure", "", "a=0 b=1", "b will be restarted"),
+            ("OnFailure", "", "a=0@old b=0", stop),
+            ("OnFailure", "restartPolicy: Never", "a=1 b=0", stop),
+            ("Always", "", "a=0 b=0", "a has the restart policy Always"),
+            ("Never", "restartPolicy: Always", "a=0 b=0", "a has the restart policy Always"),
+            ("Never", "restartPolicy: OnFailure", "a=1 b=0", "a will be restarted"),
+            ("Never", "restartPolicy: FromTheFuture", "a=0 b=0", "a has the restart policy Always"),
+            ("Never", &rule("In", "Restart"), "a=42 b=0", "a will be restarted"),
+            ("Never", &rule("In", "Restart"), "a=1 b=0", stop),
+            ("Never", &rule("NotIn", "Restart"), "a=0 b=0", "a will be restarted"),
+            ("Never", &rule("In", "RestartAllContainers"), "a=42 b=0", "the exit of a restarts the whole pod"),
+        ] {
+            let containers = format!("[{{name: a, {main}}}, {{name: b}}, {{name: istio-proxy}}]");
+            let pod = format!(
+                "spec: {{restartPolicy: {policy}, initContainers: [{{name: init, restartPolicy: Always}}], containers: {containers}}}"
+            );
+            assert_eq!(verdict(&pod, &format!("{states} istio-proxy=running")), want, "{policy} {main} {states}");
+        }
+    }
+
+    #[test]
+    fn shippers_go_first_and_the_mesh_last() {
+        let pod = "spec: {restartPolicy: OnFailure, containers: [{name: istio-proxy}, {name: a}, {name: fluent-bit}, {name: xray-daemon}]}";
+        for (states, want) in [
+            ("fluent-bit=running xray-daemon=running", "stop fluent-bit at 6000;stop xray-daemon at 1000;"),
+            ("xray-daemon=0", "the sidecar fluent-bit is yet to start"),
+            ("fluent-bit=1 xray-daemon=0", "the sidecar fluent-bit is yet to start"),
+            ("fluent-bit=stuck xray-daemon=0", "stop istio-proxy at 1000;"),
+            ("fluent-bit=0 xray-daemon=0", "stop istio-proxy at 1000;"),
+            ("fluent-bit=0 xray-daemon=0 istio-proxy=0", "done"),
+        ] {
+            assert_eq!(verdict(pod, &format!("a=0 istio-proxy=running {states}")), want, "{states}");
+        }
+    }
+
+    #[test]
+    fn a_pod_being_deleted_is_kubelets() {
+        let pod = "{metadata: {deletionTimestamp: x}, spec: {restartPolicy: Never, containers: [{name: a}, {name: istio-proxy}]}}";
+        assert!(verdict(pod, "a=0 istio-proxy=running").contains("being deleted"));
+    }
+}

@@ -1,0 +1,261 @@
+//! Stops one sidecar: the preStop hook, the stop signal, the timeout.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use futures_util::future::join_all;
+use nix::libc;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::decide::Target;
+use super::hook;
+use super::process::{Process, parse_signal, signal_name};
+use super::tracer::{Ending, Tracer};
+use crate::config::ExitCode;
+use crate::cri::{Cri, Details, State};
+use crate::host;
+use crate::pod::{Container, Pod};
+use crate::time::{Backoff, Moment};
+
+/// The least time between the signal and the end, as with kubelet.
+const MIN_TIMEOUT: Duration = Duration::from_secs(2);
+/// The time that a process with no handler gets after its children have ended.
+const SETTLE: Duration = Duration::from_secs(2);
+/// The time that a process which has only just started gets to install its handler.
+const YOUTH: Duration = Duration::from_secs(2);
+/// How long one call that sends the signal may hold containerd's plugin lock, and the pause before the next.
+const HOLD: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(20));
+/// The time that a process gets to die once it has been ended.
+const DYING: Duration = Duration::from_secs(30);
+
+/// What ended a sidecar.
+#[derive(Clone, Copy, Debug, Eq, PartialEq)]
+pub enum Cause {
+    Signal,
+    NoHandler,
+    Timeout,
+}
+
+impl Cause {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Signal => "signal",
+            Self::NoHandler => "no_handler",
+            Self::Timeout => "timeout",
+        }
+    }
+}
+
+#[derive(Debug)]
+pub enum Outcome {
+    /// It had ended by itself, and keeps its code.
+    Gone,
+    /// `truth` says how it would have ended, and `code` is what Kubernetes sees.
+    Stopped { cause: Cause, truth: String, code: Option<i32> },
+    /// It is still running, because to end it would change the Job's outcome.
+    Left(String),
+}
+
+struct Stop<'a> {
+    cri: &'a Cri,
+    pod: &'a Pod,
+    container: &'a Container,
+    target: &'a Target,
+    details: Details,
+    signal: i32,
+    /// The first process, or why it is out of reach.
+    process: Result<Arc<Process>, String>,
+    /// Set before the sidecar is ended by force.
+    cause: Arc<OnceLock<Cause>>,
+    truth: Arc<OnceLock<String>>,
+}
+
+pub async fn stop(cri: &Cri, pod: &Pod, target: &Target) -> Result<Outcome> {
+    let container = pod.container(&target.name).context("the pod has no such container")?;
+    let Some(details) = cri.details(&target.run.id).await? else { return Ok(Outcome::Gone) };
+    let signal = match parse_signal(&container.lifecycle.stop_signal) {
+        Some(signal) => Some(signal),
+        None => cri.stop_signal(&details.image).await?.as_deref().and_then(parse_signal),
+    };
+    // Under a sandboxed runtime the pid is the sandbox's own, not the container's.
+    let process = match details.runtime_type.as_str() {
+        kind if kind.starts_with("io.containerd.runc.") => {
+            Process::of_container(details.pid, &target.run.id).map(Arc::new).map_err(|error| error.to_string())
+        }
+        kind => Err(format!("its runtime, {kind}, is not runc")),
+    };
+    let signal = signal.unwrap_or(libc::SIGTERM);
+    Stop { cri, pod, container, target, details, signal, process, cause: Arc::default(), truth: Arc::default() }
+        .run()
+        .await
+}
+
+impl Stop<'_> {
+    async fn run(&self) -> Result<Outcome> {
+        let manner = self.target.manner;
+        let expected = self.signal != libc::SIGKILL && self.expects_signal().await;
+        let mut tracer = None;
+        if manner.exit_code == ExitCode::Neutral && !(manner.exits_zero && expected) {
+            // Before the hook, which may itself be what makes the sidecar exit.
+            match self.trace().await {
+                Ok(attached) => tracer = Some(attached),
+                Err(error) => return self.leave(&error).await,
+            }
+        }
+        let cause = tokio::select! {
+            biased;
+            () = self.exited() => Cause::Signal,
+            cause = self.ask(tracer.as_ref(), expected) => {
+                let cause = cause?;
+                self.cause.get_or_init(|| cause);
+                if manner.exit_code == ExitCode::Keep {
+                    self.cri.kill(&self.target.run.id).await?;
+                } else {
+                    let tracer = match tracer.take() {
+                        Some(tracer) => tracer,
+                        None => match self.trace().await {
+                            Ok(tracer) => tracer,
+                            Err(error) => return self.leave(&error.context("it did not stop in time")).await,
+                        },
+                    };
+                    tracer.end();
+                    if timeout(DYING, self.exited()).await.is_err() {
+                        return Ok(Outcome::Left("it could not be ended, and may be stuck in the kernel".into()));
+                    }
+                }
+                cause
+            }
+        };
+        let code = timeout(DYING, self.reported_exit()).await.ok().flatten();
+        let own = || code.map_or("it exited".into(), |code| format!("it exited with {code}"));
+        Ok(Outcome::Stopped { cause, truth: self.truth.get().cloned().unwrap_or_else(own), code })
+    }
+
+    /// A failure to trace may only mean that the sidecar has just ended by itself.
+    async fn leave(&self, why: &anyhow::Error) -> Result<Outcome> {
+        Ok(match timeout(Duration::from_millis(500), self.reported_exit()).await {
+            Ok(_) => Outcome::Gone,
+            Err(_) => Outcome::Left(format!("{why:#}; to stop it all the same, set bookend.dev/exit-code: keep")),
+        })
+    }
+
+    /// Whether the first process has provided for the stop signal. One that is out of reach is taken to have.
+    async fn expects_signal(&self) -> bool {
+        let (Ok(process), State::Running { since }) = (&self.process, self.target.run.state) else { return true };
+        while !process.expects(self.signal) {
+            if !(since..since.plus(YOUTH)).contains(&Moment::now()) || !process.signal(0) {
+                return false;
+            }
+            sleep(Duration::from_millis(20)).await;
+        }
+        true
+    }
+
+    async fn trace(&self) -> Result<Tracer> {
+        let process = self.process.clone().map_err(|why| anyhow!("{why}"));
+        let (cause, truth, signal) = (self.cause.clone(), self.truth.clone(), signal_name(self.signal));
+        let message_file = self.termination_log();
+        let on_ending = move |ending| {
+            let truth = truth.get_or_init(|| match (ending, cause.get()) {
+                (Ending::Code(code), _) => format!("it exited with {code}"),
+                (Ending::Signal(signal), _) => format!("it would have been killed by {}", signal_name(signal)),
+                (Ending::Forced, Some(Cause::NoHandler)) => format!("it has no handler for {signal} and was ended"),
+                (Ending::Forced, _) => format!("it was still running at its timeout after {signal} and was ended"),
+            });
+            let message =
+                format!("Stopped by Bookend after the main containers finished: {truth}. Reported as exit code 0.");
+            if let Some(Err(error)) = message_file.map(|path| write_if_empty(&path, &message)) {
+                tracing::warn!(reason = %error, "cannot write a sidecar's termination message");
+            }
+        };
+        let attach = async { Ok::<_, anyhow::Error>(Tracer::attach(process?, self.signal, on_ending).await?) };
+        attach.await.context("it cannot be traced, so its exit code could fail the Job")
+    }
+
+    /// The host's side of the termination log. The pod's author chooses the path inside the container, and can mount
+    /// something else there, so only a file that kubelet made for the purpose will do.
+    fn termination_log(&self) -> Option<String> {
+        let ours = format!("/pods/{}/containers/{}/", self.pod.metadata.uid, self.container.name);
+        let inside = &self.container.termination_message_path;
+        let mut mounts = self.details.mounts.iter().filter(|(path, _)| path == inside);
+        mounts.next().filter(|(_, host)| host.contains(&ours) && mounts.next().is_none()).map(|(_, host)| host.clone())
+    }
+
+    /// Asks the sidecar to stop. Returns only if it has to be ended, and says why.
+    async fn ask(&self, tracer: Option<&Tracer>, expected: bool) -> Result<Cause> {
+        let (grace, began) = (self.pod.grace_period(), Instant::now());
+        if let Some(hook) = &self.container.lifecycle.pre_stop {
+            let run = hook::run(self.cri, hook, self.container, &self.target.run, self.process.as_deref().ok(), grace);
+            if let Err(error) = timeout(grace, run).await.context("the grace period ran out").flatten() {
+                tracing::warn!(reason = format!("{error:#}"), "the preStop hook failed");
+            }
+        }
+        if self.signal == libc::SIGKILL {
+            return Ok(Cause::NoHandler); // as an image's stop signal, it would give 137
+        }
+        let allowed = self.target.manner.timeout.unwrap_or(grace.saturating_sub(began.elapsed()).max(MIN_TIMEOUT));
+        let deadline = Instant::now() + allowed;
+        let unhandled = async {
+            match tracer {
+                Some(tracer) => tracer.unhandled().await,
+                None if expected => std::future::pending().await,
+                None => {}
+            }
+            self.pass_on().await;
+        };
+        tokio::select! {
+            error = self.keep_signalling() => Err(error),
+            ended = timeout_at(deadline, unhandled) => Ok(ended.map_or(Cause::Timeout, |()| Cause::NoHandler)),
+        }
+    }
+
+    /// Returns only if the runtime refuses the first call. Later calls make up for one that was cut off too early.
+    async fn keep_signalling(&self) -> anyhow::Error {
+        if let Err(error) = self.cri.signal(&self.target.run.id, HOLD.0).await {
+            return error;
+        }
+        loop {
+            sleep(HOLD.1).await;
+            let _ = self.cri.signal(&self.target.run.id, HOLD.0).await;
+        }
+    }
+
+    /// Does for the first process's children what a handler would have done.
+    async fn pass_on(&self) {
+        let heirs = self.process.iter().flat_map(|process| process.heirs(&self.target.run.id, self.signal));
+        let heirs: Vec<_> = heirs.collect();
+        join_all(heirs.iter().filter(|heir| heir.signal(self.signal)).map(Process::exited)).await;
+        sleep(SETTLE).await;
+    }
+
+    async fn exited(&self) {
+        match &self.process {
+            Ok(process) => process.exited().await,
+            Err(_) => drop(self.reported_exit().await),
+        }
+    }
+
+    /// Waits until the runtime shows the exit, and gives its code.
+    async fn reported_exit(&self) -> Option<i32> {
+        let mut pause = Backoff::new(Duration::from_millis(10), Duration::from_millis(250));
+        loop {
+            match self.cri.state(&self.target.run.id).await {
+                Ok(Some(State::Exited { code, .. })) => return Some(code),
+                Ok(None) => return None,
+                _ => pause.wait().await,
+            }
+        }
+    }
+}
+
+fn write_if_empty(path: &str, message: &str) -> io::Result<()> {
+    host::in_host_mounts(|| {
+        let mut file = File::options().append(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path)?;
+        let found = file.metadata()?;
+        if found.is_file() && found.len() == 0 { file.write_all(message.as_bytes()) } else { Ok(()) }
+    })
+}
