@@ -3,6 +3,7 @@
 //!
 //! The library exists for the `bookend` program, its tests and its fuzz targets. Its interface is not stable.
 
+pub mod cluster;
 pub mod config;
 pub mod cri;
 pub mod host;
