@@ -3,18 +3,24 @@
 //!
 //! The library exists for the `bookend` program, its tests and its fuzz targets. Its interface is not stable.
 
+pub mod bucket;
 pub mod cluster;
 pub mod config;
 pub mod cri;
+pub mod files;
 pub mod host;
+pub mod identity;
 pub mod limits;
+pub mod metadata;
 pub mod net;
 pub mod nri;
 pub mod pod;
 pub mod sidecars;
+pub mod store;
 pub mod text;
 pub mod time;
 pub mod tls;
+pub mod vault;
 pub mod yaml;
 
 const USER_AGENT: &str = concat!("bookend/", env!("CARGO_PKG_VERSION"));

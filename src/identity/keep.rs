@@ -1,0 +1,114 @@
+//! Keeps a pod's token file fresh.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::token::{Life, Spec};
+use crate::cluster::Cluster;
+use crate::config::Config;
+use crate::files::Marks;
+use crate::pod::Pod;
+use crate::store::Folder;
+use crate::time::{Backoff, Moment};
+
+/// What a keeper tells the daemon.
+#[derive(Debug)]
+pub enum Progress {
+    /// The folders to mount exist.
+    Mounted,
+    /// The files are in place, and good until then.
+    Ready(Option<Moment>),
+    /// The last attempt failed. What is in place stays.
+    Trouble(String),
+    /// Whether the metadata endpoint is set up in the sandbox with this id.
+    Endpoint(String, Result<(), String>),
+}
+
+/// What every keeper of one pod's files works with.
+#[derive(Clone, Copy)]
+pub struct Keeper<'a> {
+    pub pod: &'a Pod,
+    pub folder: &'a Folder,
+    pub config: &'a watch::Receiver<Arc<Config>>,
+    pub report: &'a (dyn Fn(Progress) + Sync),
+}
+
+/// Retries a call about a pod. The API server learns which node a new pod is on a little after the pod's own watch
+/// does, so the first tries often get a 403 that passes.
+pub struct Retry {
+    backoff: Backoff,
+    first_failure: Option<Instant>,
+}
+
+impl Retry {
+    /// For this long a failing call counts as work in flight, and is not reported.
+    const PASSING: Duration = Duration::from_secs(1);
+
+    /// A pod that is waiting needs a low ceiling. One that has its files can spare the API server.
+    pub fn new(ceiling: Duration) -> Self {
+        Self { backoff: Backoff::new(Duration::from_millis(20), ceiling), first_failure: None }
+    }
+
+    pub async fn until_ok<T, F: Future<Output = Result<T>>>(
+        mut self,
+        report: &(dyn Fn(Progress) + Sync),
+        call: impl Fn() -> F,
+    ) -> T {
+        loop {
+            match call().await {
+                Ok(value) => return value,
+                Err(error) if self.first_failure.get_or_insert_with(Instant::now).elapsed() >= Self::PASSING => {
+                    report(Progress::Trouble(format!("{error:#}")));
+                }
+                Err(_) => {}
+            }
+            self.backoff.wait().await;
+        }
+    }
+}
+
+/// The longest pause between tries while a pod waits.
+pub const WAITING: Duration = Duration::from_secs(10);
+
+impl Keeper<'_> {
+    pub fn config(&self) -> Arc<Config> {
+        self.config.borrow().clone()
+    }
+
+    /// `record` names the state file for the token's life.
+    pub async fn token(&self, cluster: &Cluster, spec: &Spec, record: &str) -> Infallible {
+        let mut life = self.folder.load::<Life>(record).filter(|_| self.folder.path.join(&spec.file).exists());
+        let mut changes = self.config.clone();
+        loop {
+            if let Some(life) = life {
+                (self.report)(Progress::Ready(Some(life.expires)));
+                let jitter = fastrand::f64();
+                loop {
+                    let due = life.refresh_at(changes.borrow_and_update().tokens.max_age.0, jitter);
+                    tokio::select! {
+                        () = due.arrive() => break,
+                        Ok(()) = changes.changed() => {}
+                    }
+                }
+            }
+            let retry = Retry::new(if life.is_some() { Duration::from_secs(30) } else { WAITING });
+            life = Some(Box::pin(retry.until_ok(self.report, || self.mint(cluster, spec, record))).await);
+        }
+    }
+
+    async fn mint(&self, cluster: &Cluster, spec: &Spec, record: &str) -> Result<Life> {
+        let issued = Moment::now();
+        let token = cluster.token(self.pod, &spec.audience, spec.seconds).await?;
+        let config = self.config();
+        let marks = Marks { access: spec.access, context: self.folder.context(&config.tokens.selinux_context) };
+        self.folder.write(&spec.file, token.value.as_bytes(), Some(marks))?;
+        let life = Life { issued, expires: token.expires };
+        self.folder.save(record, &life)?;
+        Ok(life)
+    }
+}

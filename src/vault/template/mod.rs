@@ -1,0 +1,219 @@
+//! Renders Go templates as Vault's agent does. It is pure: Vault's answers come in with the job.
+
+mod bytes;
+mod functions;
+mod tree;
+mod values;
+mod yaml;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+
+use gotmpl::{MissingKey, TemplateError, Value};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+pub use self::bytes::Bytes;
+use self::values::Types;
+use crate::limits;
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub struct Template {
+    /// The annotation that it comes from.
+    pub name: String,
+    pub text: String,
+    pub left: Option<String>,
+    pub right: Option<String>,
+    /// A missing key is an error.
+    pub strict: bool,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verb {
+    Read,
+    Write,
+    List,
+    /// `pkiCert`.
+    Issue,
+    /// `POD_IP` or `HOST_IP`, which come from the node and not from Vault.
+    Address,
+}
+
+/// Something that a template asks for. Equal calls get one answer, which is how a certificate matches its key.
+#[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+pub struct Call {
+    pub verb: Verb,
+    pub path: String,
+    pub data: BTreeMap<String, String>,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+pub struct Job {
+    pub templates: Vec<Template>,
+    pub namespace: String,
+    pub answers: Vec<(Call, String)>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub struct Output {
+    /// One for each template.
+    pub results: Vec<Rendered>,
+    /// The indexes of the answers that were asked for.
+    pub used: BTreeSet<usize>,
+}
+
+#[derive(Deserialize, Serialize)]
+pub enum Rendered {
+    Done { content: Bytes, extra: Vec<ExtraFile> },
+    Needs(Call),
+    Failed(String),
+}
+
+impl Rendered {
+    pub fn needs(&self) -> Option<&Call> {
+        match self {
+            Self::Needs(call) => Some(call),
+            _ => None,
+        }
+    }
+}
+
+/// A file from `writeToFile`.
+#[derive(Deserialize, Serialize)]
+pub struct ExtraFile {
+    pub path: String,
+    pub mode: u32,
+    pub user: Option<u32>,
+    pub group: Option<u32>,
+    pub content: Bytes,
+}
+
+/// What the functions of one job share.
+#[derive(Default)]
+struct Context {
+    namespace: String,
+    answers: Vec<(Call, String)>,
+    types: Types,
+    used: BTreeSet<usize>,
+    strict: bool,
+    needs: Option<Call>,
+    extra: Vec<ExtraFile>,
+}
+
+/// Checks that a template parses and calls only functions that exist.
+pub fn check(template: &Template) -> Result<(), String> {
+    tree::build(template).map(drop)
+}
+
+/// `None` if the output is over the limit.
+pub fn render(job: &Job) -> Option<Output> {
+    let context = Context { namespace: job.namespace.clone(), answers: job.answers.clone(), ..Context::default() };
+    let context = Arc::new(Mutex::new(context));
+    let mut room = limits::VAULT_BYTES;
+    let mut results = Vec::new();
+    for template in &job.templates {
+        context.lock().strict = template.strict;
+        let mut out = Capped { text: String::new(), room: &mut room };
+        let result = tree::build(template).and_then(|engine| {
+            let missing = if template.strict { MissingKey::Error } else { MissingKey::ZeroValue };
+            functions::install(engine, &context)
+                .missing_key(missing)
+                .execute_template_fmt(&mut out, tree::NAME, &Value::Nil)
+                .map_err(describe)
+        });
+        let content = Bytes::from_text(&out.text);
+        let mut context = context.lock();
+        let extra = std::mem::take(&mut context.extra);
+        room = room.checked_sub(1 + extra.iter().map(|file| file.content.0.len()).sum::<usize>())?;
+        results.push(match (context.needs.take(), result) {
+            (Some(call), _) => Rendered::Needs(call),
+            (None, Err(why)) => Rendered::Failed(why),
+            (None, Ok(())) => Rendered::Done { content, extra },
+        });
+    }
+    let used = std::mem::take(&mut context.lock().used);
+    Some(Output { results, used })
+}
+
+fn describe(error: TemplateError) -> String {
+    match error {
+        // These would print the value, which may be a secret.
+        TemplateError::NotIterable(_) => "range over a value that is not a list or a map".into(),
+        TemplateError::IndexOutOfRange { .. } => "index out of range".into(),
+        TemplateError::Exec(why) => why,
+        other => other.to_string(),
+    }
+}
+
+struct Capped<'a> {
+    text: String,
+    room: &'a mut usize,
+}
+
+impl fmt::Write for Capped<'_> {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        *self.room = self.room.saturating_sub(text.len());
+        if *self.room == 0 { Err(fmt::Error) } else { self.text.write_str(text) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ANSWER: &str =
+        r#"{"lease_duration": 5, "data": {"pw": "hunter2", "n": 1.50, "zero": 0, "blob": "/wD+", "none": null}}"#;
+
+    fn rendered(text: &str) -> Result<Vec<u8>, String> {
+        let job = Job {
+            templates: vec![Template {
+                text: format!("{{{{ with secret \" /kv/a/ \" }}}}{text}{{{{ end }}}}"),
+                ..Template::default()
+            }],
+            namespace: "team".into(),
+            answers: vec![(Call { verb: Verb::Read, path: "kv/a".into(), data: BTreeMap::new() }, ANSWER.into())],
+        };
+        match render(&job).ok_or("too much")?.results.remove(0) {
+            Rendered::Done { content, .. } => Ok(content.0),
+            Rendered::Needs(call) => Err(format!("needs {:?} {} {:?}", call.verb, call.path, call.data)),
+            Rendered::Failed(why) => Err(why),
+        }
+    }
+
+    #[test]
+    fn values_behave_as_in_go() {
+        for (text, want) in [
+            ("{{ .Data.n }} {{ toJSON .Data.n }} {{ if .Data.zero }}truthy{{ end }}", &b"1.50 1.50 truthy"[..]),
+            ("{{ .Data.missing }} {{ .Data.none }} {{ .LeaseDuration }}", b"<no value> <no value> 5"),
+            ("{{ base64Decode .Data.blob }}|{{ base64Decode .Data.blob | base64Encode }}", b"\xff\x00\xfe|/wD+"),
+            ("{{ \"\u{10ff80}\" }}\u{10ffff}", "\u{10ff80}\u{10ffff}".as_bytes()),
+            ("{{ env \"NAMESPACE\" }}[{{ env \"PATH\" }}]{{ envOrDefault \"HOME\" \"d\" }}", b"team[]d"),
+        ] {
+            assert_eq!(rendered(text).as_deref(), Ok(want), "{text}");
+        }
+    }
+
+    #[test]
+    fn errors_name_the_cause_and_quote_no_secret() {
+        for (text, want) in [
+            ("{{ .Data.data.pw }}", "\"data\" is missing"),
+            ("{{ .Dta }}", "no field Dta"),
+            ("{{ range .Data.pw }}{{ end }}", "not a list or a map"),
+            ("{{ base64Decode .Data.pw }}", "base64Decode: "),
+            ("{{ parseJSON .Data.pw }}", "parseJSON: "),
+            ("{{ regexMatch (print \"(\" .Data.pw) \"\" }}", "regexMatch: "),
+            ("{{ if true }}", "has no end"),
+            ("{{ if false }}{{ plugin \"sh\" }}{{ end }}", "the function plugin is not supported"),
+            ("{{ file \"/etc/passwd\" }}", "the function file is not supported"),
+            ("{{ secret \"pki/issue/r\" \" a = b=c \" \"\" }}", "needs Write pki/issue/r {\"a\": \"b=c\"}"),
+            ("{{ env \"POD_IP\" }}", "needs Address POD_IP"),
+            ("{{ range 9999999 }}0123456789{{ end }}", "too much"),
+        ] {
+            let got = rendered(text).expect_err(text);
+            assert!(got.contains(want) && !got.contains("hunter2"), "{text}: {got}");
+        }
+    }
+}
