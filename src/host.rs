@@ -8,6 +8,8 @@ use std::os::unix::fs::MetadataExt;
 
 use nix::sched::{CloneFlags, setns, unshare};
 
+/// Where the host's programs are, which Bookend's image does not say.
+pub const HOST_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const HOST_MOUNTS: &str = "/proc/1/ns/mnt";
 
 /// Runs `work` where paths and mounts are the host's. Blocks. In a container this needs the host's PID namespace.

@@ -4,10 +4,14 @@
 //! The library exists for the `bookend` program, its tests and its fuzz targets. Its interface is not stable.
 
 pub mod bucket;
+pub mod cli;
 pub mod cluster;
 pub mod config;
 pub mod cri;
+pub mod daemon;
+pub mod explain;
 pub mod files;
+pub mod gate;
 pub mod host;
 pub mod identity;
 pub mod limits;
@@ -15,6 +19,7 @@ pub mod metadata;
 pub mod net;
 pub mod nri;
 pub mod pod;
+pub mod setup;
 pub mod sidecars;
 pub mod store;
 pub mod text;

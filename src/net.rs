@@ -1,4 +1,4 @@
-//! HTTP calls made from inside a pod's network namespace.
+//! HTTP calls over a connection of our own making, such as one from inside a pod's network namespace.
 
 use std::fs::File;
 use std::net::SocketAddr;
@@ -13,7 +13,7 @@ use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpSocket, TcpStream};
 
-use crate::{host, limits};
+use crate::host;
 
 /// Connects as the pod would, under its routes and its network policy. `mark` marks the connection's packets.
 pub async fn connect_in(namespace: Arc<File>, address: SocketAddr, mark: Option<u32>) -> Result<TcpStream> {
@@ -29,16 +29,16 @@ pub async fn connect_in(namespace: Arc<File>, address: SocketAddr, mark: Option<
         .with_context(|| format!("cannot connect to {address}"))
 }
 
-/// Sends one request, and reads the whole answer.
+/// Sends one request, and reads the whole answer, up to `most` bytes.
 pub async fn exchange(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     request: Request<Full<Bytes>>,
+    most: usize,
 ) -> Result<Response<Bytes>> {
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     let call = async move {
         let (head, body) = sender.send_request(request).await?.into_parts();
-        let body =
-            Limited::new(body, limits::METADATA_BODY_BYTES).collect().await.map_err(|error| anyhow!("{error}"))?;
+        let body = Limited::new(body, most).collect().await.map_err(|error| anyhow!("{error}"))?;
         Ok(Response::from_parts(head, body.to_bytes()))
     };
     // The connection ends when the call drops its sender, and any error of its own reaches the call too.

@@ -171,7 +171,7 @@ async fn run(plugin: &ExecPlugin) -> Result<Issued> {
     command
         .args(&plugin.args)
         .env_clear()
-        .env("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+        .env("PATH", host::HOST_PATH)
         .envs(std::env::vars_os().filter(|(name, _)| name.to_string_lossy().to_lowercase().ends_with("_proxy")))
         .envs(plugin.env.iter().map(|variable| (&variable.name, &variable.value)))
         .env("KUBERNETES_EXEC_INFO", request.to_string())

@@ -55,6 +55,18 @@ pub struct Details {
     pub mounts: Vec<(String, String)>,
 }
 
+impl Details {
+    /// Under any other runtime, the pid is a sandbox's and not the container's.
+    pub fn is_runc(&self) -> bool {
+        self.runtime_type.starts_with("io.containerd.runc.")
+    }
+}
+
+/// The major, minor and patch numbers of a runtime's version, as far as they can be read.
+pub fn version_numbers(version: &str) -> Vec<u32> {
+    version.trim_start_matches('v').split(|c: char| !c.is_ascii_digit()).take(3).map_while(|n| n.parse().ok()).collect()
+}
+
 #[derive(Clone, Debug)]
 pub struct Cri {
     channel: Channel,

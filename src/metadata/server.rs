@@ -147,7 +147,9 @@ impl Endpoint {
         strip_framing(&mut head.headers);
         head.headers.insert(header::HOST, self.spec.address.to_string().trim_end_matches(":80").parse()?);
         let stream = net::connect_in(self.namespace.clone(), self.spec.address.into(), Some(redirect::MARK)).await?;
-        let mut response = net::exchange(stream, Request::from_parts(head, Full::new(body.to_bytes()))).await?;
+        let mut response =
+            net::exchange(stream, Request::from_parts(head, Full::new(body.to_bytes())), limits::METADATA_BODY_BYTES)
+                .await?;
         strip_framing(response.headers_mut());
         Ok(response.map(Full::new))
     }

@@ -15,6 +15,8 @@ use crate::pod::{Container, Hook, HttpGet};
 use crate::tls::{self, Trust};
 use crate::{net, text};
 
+const MAX_ANSWER: usize = 1 << 20;
+
 pub async fn run(
     cri: &Cri,
     hook: &Hook,
@@ -47,9 +49,9 @@ pub async fn run(
         let response = if get.scheme.eq_ignore_ascii_case("https") {
             // Like kubelet, this does not check the pod's certificate.
             let connector = tokio_rustls::TlsConnector::from(Arc::new(tls::config(&Trust::Anyone, None)?));
-            net::exchange(connector.connect(address.ip().into(), stream).await?, request).await?
+            net::exchange(connector.connect(address.ip().into(), stream).await?, request, MAX_ANSWER).await?
         } else {
-            net::exchange(stream, request).await?
+            net::exchange(stream, request, MAX_ANSWER).await?
         };
         ensure!(response.status().as_u16() < 400, "it answered {}", response.status());
     }

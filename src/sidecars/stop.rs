@@ -81,12 +81,9 @@ pub async fn stop(cri: &Cri, pod: &Pod, target: &Target) -> Result<Outcome> {
         Some(signal) => Some(signal),
         None => cri.stop_signal(&details.image).await?.as_deref().and_then(parse_signal),
     };
-    // Under a sandboxed runtime the pid is the sandbox's own, not the container's.
-    let process = match details.runtime_type.as_str() {
-        kind if kind.starts_with("io.containerd.runc.") => {
-            Process::of_container(details.pid, &target.run.id).map(Arc::new).map_err(|error| error.to_string())
-        }
-        kind => Err(format!("its runtime, {kind}, is not runc")),
+    let process = match details.is_runc() {
+        true => Process::of_container(details.pid, &target.run.id).map(Arc::new).map_err(|error| error.to_string()),
+        false => Err(format!("its runtime, {}, is not runc", details.runtime_type)),
     };
     let signal = signal.unwrap_or(libc::SIGTERM);
     Stop { cri, pod, container, target, details, signal, process, cause: Arc::default(), truth: Arc::default() }

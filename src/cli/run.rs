@@ -1,0 +1,51 @@
+//! `bookend run`.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use super::{NodeArguments, log};
+use crate::{config, daemon};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    node: NodeArguments,
+    /// Serve /metrics, /healthz and /readyz here, as in 0.0.0.0:9479
+    #[arg(long, value_name = "ADDRESS")]
+    metrics_address: Option<SocketAddr>,
+    /// Also answer on a socket that is this process's alone, for probes while two daemons overlap
+    #[arg(long, value_name = "PATH")]
+    probe_socket: Option<PathBuf>,
+    #[command(flatten)]
+    log: log::Arguments,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let node = arguments.node;
+    let config = config::load(node.config.as_deref())?;
+    let cluster = node.cluster()?;
+    let _log = log::start(&arguments.log)?;
+    // Each pod's metadata endpoint may hold connections, and the usual soft limit is 1024.
+    if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
+    }
+    let options = daemon::Options {
+        node_name: node.node_name()?,
+        config_file: node.config,
+        nri_socket: node.sockets.nri_socket,
+        cri_socket: node.sockets.cri_socket,
+        state_dir: node.state.state_dir,
+        metrics_address: arguments.metrics_address,
+        probe_socket: arguments.probe_socket,
+    };
+    // Two workers, however large the node: the work is light, and each thread costs memory.
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(2).max_blocking_threads(16).enable_all().build()?;
+    let result = runtime.block_on(daemon::run(options, config, cluster));
+    runtime.shutdown_timeout(Duration::from_secs(1));
+    result
+}

@@ -1,0 +1,73 @@
+//! `bookend node-setup`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::Sockets;
+use crate::setup::{Setup, user_data};
+use crate::{gate, host, text};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// Also install the gate, which refuses containers that need identity while the daemon is down
+    #[arg(long, conflicts_with = "undo")]
+    gate: bool,
+    /// Say what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Print a script that does the same, for a node's user data
+    #[arg(long, conflicts_with_all = ["undo", "dry_run"])]
+    print: bool,
+    /// Bookend's image, which that script takes the program from [default: the script's $BOOKEND_IMAGE]
+    #[arg(long, env = "BOOKEND_IMAGE")]
+    image: Option<String>,
+    /// Put containerd's configuration back, and remove the gate
+    #[arg(long)]
+    undo: bool,
+    /// Switch the gate off until the next --gate, then wait this long. The chart does this when it is uninstalled
+    #[arg(long, value_name = "WAIT", value_parser = text::duration, exclusive = true)]
+    retire_gate: Option<Duration>,
+    #[arg(long, value_name = "FILE", default_value = "/etc/containerd/config.toml")]
+    containerd_config: PathBuf,
+    /// The containerd program, which checks the result
+    #[arg(long, value_name = "PROGRAM", default_value = "containerd")]
+    containerd: PathBuf,
+    #[arg(long, value_name = "COMMAND", default_value = "systemctl restart containerd")]
+    restart_command: String,
+    /// How long containerd has to come back, before the change is rolled back
+    #[arg(long, value_name = "WAIT", default_value = "60s", value_parser = text::duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    sockets: Sockets,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let Arguments { containerd_config: config, containerd, restart_command: restart, timeout, dry_run, .. } = arguments;
+    let Sockets { nri_socket, cri_socket } = arguments.sockets;
+    if arguments.print {
+        let paths = [
+            ("containerd-config", &config),
+            ("containerd", &containerd),
+            ("nri-socket", &nri_socket),
+            ("cri-socket", &cri_socket),
+        ];
+        let mut flags: Vec<_> = paths.iter().map(|(flag, path)| format!("--{flag}={}", path.display())).collect();
+        flags.extend([format!("--restart-command={restart}"), format!("--timeout={}s", timeout.as_secs())]);
+        flags.extend(arguments.gate.then(|| "--gate".into()));
+        print!("{}", user_data(arguments.image.as_deref(), &flags));
+        return Ok(());
+    }
+    ensure!(nix::unistd::geteuid().is_root(), "node-setup changes containerd's configuration; run it as root");
+    if let Some(wait) = arguments.retire_gate {
+        gate::Files(gate::FOLDER.into()).retire().context("cannot switch the gate off")?;
+        println!("the gate is off");
+        std::thread::sleep(wait);
+        return Ok(());
+    }
+    let program =
+        arguments.gate.then(|| std::fs::read("/proc/self/exe")).transpose().context("cannot read this program")?;
+    let setup = Setup { config, containerd, restart, timeout, cri_socket, nri_socket, dry_run };
+    host::in_host_mounts(|| Ok(if arguments.undo { setup.undo() } else { setup.apply(program.as_deref()) }))?
+}

@@ -1,0 +1,154 @@
+//! Prometheus metrics. Labels name a namespace, a provider or a reason, and never a pod.
+
+use std::time::Duration;
+
+use prometheus_client::encoding::text::{encode_eof, encode_registry};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::Registry;
+
+use super::status::Status;
+use crate::gate;
+use crate::time::Moment;
+
+type Labels = Vec<(&'static str, String)>;
+type Counters = Family<Labels, Counter>;
+
+pub struct Metrics {
+    registry: Registry,
+    injected: Counters,
+    refused: Counters,
+    observed: Counters,
+    bare: Counters,
+    failed: Counters,
+    stopped: Counters,
+    left: Counters,
+    panics: Counter,
+    handler: Histogram,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let mut registry = Registry::with_prefix("bookend");
+        let (panics, handler) =
+            (Counter::default(), Histogram::new([0.0001, 0.00025, 0.0005, 0.001, 0.005, 0.025, 0.1, 0.3, 1.0]));
+        registry.register("panics", "Panics in a pod's task", panics.clone());
+        registry.register("create_container_seconds", "Time inside the CreateContainer handler", handler.clone());
+        let mut counters = |name: &str, help: &str| {
+            let family = Counters::default();
+            registry.register(name, help, family.clone());
+            family
+        };
+        Self {
+            injected: counters("injected", "Containers given an identity"),
+            refused: counters("refused", "Refusals to create a container"),
+            observed: counters("observed", "What would have been done but for observe mode"),
+            bare: counters("started_bare", "Containers that started without a decision on their identity"),
+            failed: counters("failures", "Failed attempts to prepare or refresh an identity"),
+            stopped: counters("sidecars_stopped", "Sidecars stopped, by what ended them"),
+            left: counters("sidecars_left", "Sidecars that could not be stopped safely"),
+            registry,
+            panics,
+            handler,
+        }
+    }
+}
+
+fn labels(namespace: &str, more: &[(&'static str, &str)]) -> Labels {
+    [("namespace", namespace)].iter().chain(more).map(|(name, value)| (*name, (*value).to_owned())).collect()
+}
+
+impl Metrics {
+    pub fn injected(&self, namespace: &str, provider: &str) {
+        self.injected.get_or_create(&labels(namespace, &[("provider", provider)])).inc();
+    }
+
+    pub fn refused(&self, namespace: &str, provider: &str, reason: &str) {
+        self.refused.get_or_create(&labels(namespace, &[("provider", provider), ("reason", reason)])).inc();
+    }
+
+    pub fn observed(&self, namespace: &str, provider: &str, action: &str) {
+        self.observed.get_or_create(&labels(namespace, &[("provider", provider), ("action", action)])).inc();
+    }
+
+    pub fn bare(&self, namespace: &str, provider: &str, reason: &str) {
+        self.bare.get_or_create(&labels(namespace, &[("provider", provider), ("reason", reason)])).inc();
+    }
+
+    pub fn failed(&self, namespace: &str, provider: &str) {
+        self.failed.get_or_create(&labels(namespace, &[("provider", provider)])).inc();
+    }
+
+    pub fn stopped(&self, namespace: &str, reason: &str) {
+        self.stopped.get_or_create(&labels(namespace, &[("reason", reason)])).inc();
+    }
+
+    pub fn left(&self, namespace: &str) {
+        self.left.get_or_create(&labels(namespace, &[])).inc();
+    }
+
+    pub fn panicked(&self) {
+        self.panics.inc();
+    }
+
+    pub fn handled(&self, took: Duration) {
+        self.handler.observe(took.as_secs_f64());
+    }
+
+    /// The counters, and gauges that are worked out from `status`.
+    pub fn render(&self, status: &Status) -> Result<String, std::fmt::Error> {
+        let mut now = Registry::with_prefix("bookend");
+        let mut gauge = |name: &str, help: &str, value: i64| {
+            let gauge: Gauge = Gauge::default();
+            gauge.set(value);
+            now.register(name, help, gauge);
+        };
+        gauge("ready", "Whether the daemon is connected to NRI and synchronised", status.nri.ok.into());
+        gauge("api_server_up", "Whether the watch on this node's pods works", status.api_server.ok.into());
+        gauge(
+            "config_valid",
+            "Whether the configuration file is the one in force",
+            status.config_problem.is_none().into(),
+        );
+        gauge(
+            "gate_running",
+            "Whether the gate is running and switched on",
+            (status.gate == gate::State::Running).into(),
+        );
+        gauge("gate_dead", "Whether the gate is installed but not running", (status.gate == gate::State::Dead).into());
+        gauge("pods", "Pods that the daemon follows", status.pods.len().try_into().unwrap_or(i64::MAX));
+
+        let (bare, expiry) = (
+            Family::<Labels, Gauge>::default(),
+            Family::<Labels, Gauge>::new_with_constructor(|| {
+                let gauge = Gauge::default();
+                gauge.set(i64::MAX);
+                gauge
+            }),
+        );
+        for pod in &status.pods {
+            pod.bare.iter().for_each(|_| _ = bare.get_or_create(&labels(&pod.namespace, &[])).inc());
+            // A short lease that is being renewed is no news, so only what is failing counts.
+            for identity in pod.identity.iter().filter(|identity| identity.state == "failing") {
+                if let Some(at) = identity.expires.as_deref().and_then(Moment::parse) {
+                    let soonest =
+                        expiry.get_or_create(&labels(&pod.namespace, &[("provider", identity.provider.name())]));
+                    soonest.set(soonest.get().min(at.since(Moment::now()).as_secs().try_into().unwrap_or(i64::MAX)));
+                }
+            }
+        }
+        now.register("bare_containers", "Containers that are running without their identity", bare);
+        now.register(
+            "stale_token_expiry_seconds",
+            "Time left on the first to expire of the tokens that cannot be refreshed",
+            expiry,
+        );
+
+        let mut text = String::new();
+        encode_registry(&mut text, &self.registry)?;
+        encode_registry(&mut text, &now)?;
+        encode_eof(&mut text).map(|()| text)
+    }
+}

@@ -1,0 +1,71 @@
+//! Follows the configuration file, and keeps the gate in step with it.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Node;
+use crate::config;
+use crate::gate::State;
+use crate::gate::policy::Policy;
+
+/// Polling sees every way of replacing a file, a ConfigMap's swap of links included.
+const POLL: Duration = Duration::from_secs(1);
+/// A change counts once the file has stayed the same for this long. One that is being rewritten is empty for a moment,
+/// and an empty file is valid.
+const STEADY: Duration = Duration::from_millis(250);
+const GATE_CHECK: Duration = Duration::from_secs(5);
+
+pub async fn follow(node: &Node) -> Infallible {
+    let Some(path) = &node.options.config_file else { return std::future::pending().await };
+    let read = || std::fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()));
+    let mut known = None;
+    loop {
+        tokio::time::sleep(POLL).await;
+        let found = read();
+        if known.as_ref() == Some(&found) {
+            continue;
+        }
+        tokio::time::sleep(STEADY).await;
+        if read() != found {
+            continue;
+        }
+        let parsed = found
+            .clone()
+            .and_then(|bytes| config::parse(&bytes).map_err(|error| format!("{error:#}").trim().replace("\n ", ";")));
+        match &parsed {
+            Ok(config) if *config == *node.config() => {}
+            Ok(config) => {
+                node.config.send_replace(Arc::new(config.clone()));
+                tracing::info!(mode = ?config.mode, "reloaded the configuration");
+            }
+            Err(reason) => tracing::error!(reason, "the configuration has mistakes; the last good one stays in force"),
+        }
+        *node.config_problem.lock() = parsed.err();
+        known = Some(found);
+    }
+}
+
+/// Leaves the policy for the gate, and notices when the gate dies.
+pub async fn guide_gate(node: &Node) -> Infallible {
+    let mut configs = node.config.subscribe();
+    let (mut saved, mut failing, mut last) = (None, false, State::Absent);
+    loop {
+        let policy = Policy::of(&configs.borrow_and_update());
+        if saved.as_ref() != Some(&policy) {
+            let (files, copy) = (node.gate.clone(), policy.clone());
+            let result = crate::host::blocking(move || files.save_policy(&copy)).await;
+            if let (Err(error), false) = (&result, failing) {
+                tracing::warn!(folder = %node.gate.0.display(), reason = %error, "cannot leave the policy for the gate");
+            }
+            (failing, saved) = (result.is_err(), result.ok().map(|()| policy));
+        }
+        let state = node.gate.state();
+        if std::mem::replace(&mut last, state) != state && state == State::Dead {
+            tracing::error!(
+                "the gate is installed but not running; `bookend node-setup --gate` restarts containerd to bring it back"
+            );
+        }
+        tokio::select! { _ = configs.changed() => {}, () = tokio::time::sleep(GATE_CHECK) => {} }
+    }
+}

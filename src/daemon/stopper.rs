@@ -1,0 +1,211 @@
+//! The sidecars' part of a pod's task: on each hint, decide afresh from CRI, and start the stops that are due.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
+use std::fs::{File, TryLockError};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep};
+use tracing::Instrument;
+
+use super::Node;
+use super::pods::Handle;
+use crate::config::Mode;
+use crate::cri::State;
+use crate::pod::Pod;
+use crate::sidecars::classify::{Roles, classify};
+use crate::sidecars::decide::{Target, Verdict, decide, never};
+use crate::sidecars::stop::{Outcome, stop};
+use crate::store::Folder;
+use crate::time::Moment;
+
+/// NRI tells of an exit up to 140 ms before CRI does: how often to ask CRI until it agrees, and for how long.
+const CATCH_UP: (Duration, Duration) = (Duration::from_millis(2), Duration::from_secs(3));
+const AFTER_ERROR: Duration = Duration::from_secs(1);
+/// When a sidecar that could not be stopped is tried again. A debugger may have left by then.
+const AFTER_GIVING_UP: Duration = Duration::from_secs(60);
+
+struct Stopper<'a> {
+    node: &'a Arc<Node>,
+    handle: &'a Handle,
+    folder: &'a Folder,
+    mistakes: Vec<String>,
+    /// By container id: the stops that are running, those that are not to be started before a moment, and those that
+    /// cannot be done or are only being observed.
+    in_flight: BTreeSet<String>,
+    paused: BTreeMap<String, Moment>,
+    given_up: BTreeSet<String>,
+    observed: BTreeSet<String>,
+    /// Each gives the container's id, and why it was left running, or the error.
+    stops: FuturesUnordered<JoinHandle<(String, Result<Option<String>>)>>,
+}
+
+pub async fn run(node: &Arc<Node>, handle: &Handle, folder: &Folder) -> Infallible {
+    let mut stopper = Stopper {
+        node,
+        handle,
+        folder,
+        mistakes: Vec::new(),
+        in_flight: BTreeSet::new(),
+        paused: BTreeMap::new(),
+        given_up: BTreeSet::new(),
+        observed: BTreeSet::new(),
+        stops: FuturesUnordered::new(),
+    };
+    let mut configs = node.config.subscribe();
+    loop {
+        let (status, next) = Box::pin(stopper.look())
+            .await
+            .unwrap_or_else(|error| (format!("{error:#}"), Some(Moment::now().plus(AFTER_ERROR))));
+        handle.state.send_if_modified(|state| {
+            state.sidecars = status;
+            false // nothing waits for this
+        });
+        let next = next.into_iter().chain(stopper.paused.values().copied()).min();
+        tokio::select! {
+            () = handle.wake.notified() => {}
+            _ = configs.changed() => {}
+            () = next.unwrap_or_default().arrive(), if next.is_some() => {}
+            Some(finished) = stopper.stops.next() => match finished {
+                Ok((id, result)) => stopper.finished(id, result),
+                Err(panic) => std::panic::resume_unwind(Box::new(panic)),
+            },
+        }
+    }
+}
+
+impl Stopper<'_> {
+    /// Gives a line for `status`, and the next moment at which something is due.
+    async fn look(&mut self) -> Result<(String, Option<Moment>)> {
+        let exiting = std::mem::take(&mut *self.handle.exiting.lock());
+        let (pod, config, now) = (self.handle.pod().unwrap_or_default(), self.node.config(), Moment::now());
+        self.paused.retain(|_, until| now < *until);
+        let roles = classify(&pod, &config.sidecars);
+        self.report_mistakes(&roles);
+        if let Some(why) = never(&pod, &roles) {
+            return Ok((why, None));
+        }
+        if config.mode == Mode::Drain && !self.folder.exists() {
+            return Ok(("Bookend is draining, and takes no new pods".into(), None));
+        }
+        let began = Instant::now();
+        for id in exiting {
+            while matches!(self.node.cri.state(&id).await?, Some(State::Running { .. })) && began.elapsed() < CATCH_UP.1
+            {
+                sleep(CATCH_UP.0.max(began.elapsed() / 50)).await;
+            }
+        }
+        let runs = self.node.cri.observe(&self.handle.uid).await?;
+        // The wait above may have been long.
+        let pod = self.handle.pod().unwrap_or_default();
+        let roles = classify(&pod, &config.sidecars);
+        let observing = config.mode == Mode::Observe;
+        let mut passed: BTreeSet<_> =
+            self.given_up.iter().filter(|id| self.paused.contains_key(*id)).cloned().collect();
+        passed.extend(self.observed.iter().filter(|_| observing).cloned());
+        let wave = match decide(&pod, &roles, &runs, &passed) {
+            Verdict::Wait(why) => return Ok((format!("waiting: {why}"), None)),
+            Verdict::Done if passed.is_empty() => return Ok(("all have ended".into(), None)),
+            Verdict::Done if observing => return Ok(("would have been stopped, but for mode: observe".into(), None)),
+            Verdict::Done => return Ok(("some cannot be stopped; see the last problem".into(), None)),
+            Verdict::Stop(wave) => wave,
+        };
+        let status =
+            format!("stopping {}", wave.iter().map(|target| target.name.as_str()).collect::<Vec<_>>().join(", "));
+        let (due, delayed): (Vec<_>, Vec<_>) =
+            wave.into_iter().partition(|target| target.manner.delay.is_zero() || target.due <= Moment::now());
+        for target in due {
+            let role =
+                roles.members.iter().find(|member| member.name == target.name).map_or("", |member| &member.reason);
+            let reason = format!("the main containers have finished, and {role}");
+            if observing {
+                tracing::info!(pod = self.handle.name(), container = target.name, reason, "would stop");
+                self.node.metrics.observed(&pod.metadata.namespace, "sidecars", "stop");
+                self.observed.insert(target.run.id);
+                self.handle.wake.notify_one();
+            } else if !self.paused.contains_key(&target.run.id) && !self.in_flight.contains(&target.run.id) {
+                self.start(pod.clone(), target, &reason);
+            }
+        }
+        Ok((status, delayed.iter().map(|target| target.due).min()))
+    }
+
+    fn report_mistakes(&mut self, roles: &Roles) {
+        for reason in roles.mistakes.iter().filter(|mistake| !self.mistakes.contains(mistake)) {
+            tracing::warn!(
+                pod = self.handle.name(),
+                reason,
+                stops_nothing = roles.hands_off.is_some(),
+                "a mistake in the pod's annotations"
+            );
+            self.handle.problem(reason);
+        }
+        self.mistakes.clone_from(&roles.mistakes);
+    }
+
+    fn start(&mut self, pod: Arc<Pod>, target: Target, reason: &str) {
+        // A daemon that has handed over may still be stopping this sidecar. With a full disk there is no lock to take.
+        let lock = File::create(self.folder.path.join(format!("stop-{}.lock", target.name))).ok();
+        if lock.as_ref().is_some_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock))) {
+            self.paused.insert(target.run.id, Moment::now().plus(AFTER_ERROR));
+            return;
+        }
+        let (node, name, first) = (self.node.clone(), self.handle.name(), !self.given_up.contains(&target.run.id));
+        if first {
+            tracing::info!(pod = name, container = target.name, reason, "stopping");
+        }
+        self.in_flight.insert(target.run.id.clone());
+        self.stops.push(self.node.stops.spawn(async move {
+            let (_lock, container, namespace) = (lock, target.name.as_str(), &pod.metadata.namespace);
+            let outcome =
+                stop(&node.cri, &pod, &target).instrument(tracing::warn_span!("stop", pod = name, container)).await;
+            match &outcome {
+                Ok(Outcome::Gone) => tracing::info!(
+                    pod = name,
+                    container,
+                    reason = "it ended by itself, and keeps its code",
+                    "not stopped"
+                ),
+                Ok(Outcome::Stopped { cause, truth, code }) => {
+                    tracing::info!(pod = name, container, reason = truth, exit_code = code, "stopped");
+                    node.metrics.stopped(namespace, cause.name());
+                }
+                Ok(Outcome::Left(reason)) if first => {
+                    tracing::error!(pod = name, container, reason, "left running");
+                    node.metrics.left(namespace);
+                }
+                Ok(Outcome::Left(_)) => {}
+                Err(error) => {
+                    tracing::warn!(pod = name, container, reason = format!("{error:#}"), "cannot stop it yet")
+                }
+            }
+            let left = |outcome| {
+                if let Outcome::Left(why) = outcome {
+                    Some(format!("{container} was left running: {why}"))
+                } else {
+                    None
+                }
+            };
+            (target.run.id.clone(), outcome.map(left))
+        }));
+    }
+
+    fn finished(&mut self, id: String, result: Result<Option<String>>) {
+        self.in_flight.remove(&id);
+        let pause = match result {
+            Ok(Some(why)) => {
+                self.handle.problem(&why);
+                self.given_up.insert(id.clone());
+                AFTER_GIVING_UP
+            }
+            // After a success too: if CRI still shows it running, that is no reason to spin.
+            Ok(None) | Err(_) => AFTER_ERROR,
+        };
+        self.paused.insert(id, Moment::now().plus(pause));
+    }
+}
