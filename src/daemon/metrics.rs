@@ -26,14 +26,15 @@ pub struct Metrics {
     stopped: Counters,
     left: Counters,
     panics: Counter,
-    handler: Histogram,
+    handler: Family<Labels, Histogram, fn() -> Histogram>,
 }
 
 impl Default for Metrics {
     fn default() -> Self {
         let mut registry = Registry::with_prefix("bookend");
-        let (panics, handler) =
-            (Counter::default(), Histogram::new([0.0001, 0.00025, 0.0005, 0.001, 0.005, 0.025, 0.1, 0.3, 1.0]));
+        let histogram: fn() -> Histogram =
+            || Histogram::new([0.0001, 0.00025, 0.0005, 0.001, 0.005, 0.025, 0.1, 0.3, 1.0]);
+        let (panics, handler) = (Counter::default(), Family::new_with_constructor(histogram));
         registry.register("panics", "Panics in a pod's task", panics.clone());
         registry.register("create_container_seconds", "Time inside the CreateContainer handler", handler.clone());
         let mut counters = |name: &str, help: &str| {
@@ -93,8 +94,8 @@ impl Metrics {
         self.panics.inc();
     }
 
-    pub fn handled(&self, took: Duration) {
-        self.handler.observe(took.as_secs_f64());
+    pub fn handled(&self, took: Duration, prepared: bool) {
+        self.handler.get_or_create(&vec![("prepared", prepared.to_string())]).observe(took.as_secs_f64());
     }
 
     /// The counters, and gauges that are worked out from `status`.
@@ -118,6 +119,11 @@ impl Metrics {
             (status.gate == gate::State::Running).into(),
         );
         gauge("gate_dead", "Whether the gate is installed but not running", (status.gate == gate::State::Dead).into());
+        gauge(
+            "tasks",
+            "Async tasks that are alive",
+            tokio::runtime::Handle::current().metrics().num_alive_tasks().try_into().unwrap_or(i64::MAX),
+        );
         gauge("pods", "Pods that the daemon follows", status.pods.len().try_into().unwrap_or(i64::MAX));
 
         let (bare, expiry) = (

@@ -77,8 +77,8 @@ impl Handler {
         handle
     }
 
-    /// Waits a little for work in flight, and never for something that is failing already.
-    async fn settle(&self, request: &Request<'_>, handle: &Handle, timeout: Duration) {
+    /// Waits a little for work in flight, and never for something that is failing already. Says whether there was none.
+    async fn settle(&self, request: &Request<'_>, handle: &Handle, timeout: Duration) -> bool {
         let began = Instant::now();
         let deadline = began + Duration::from_secs_f64(self.patience.lock().level()).min(timeout / 4);
         // A successor that is called in the instant of a handover is about to have the pod's state.
@@ -92,10 +92,12 @@ impl Handler {
             steps.iter().any(|step| matches!(step, (Step::Invalid(_) | Step::Failing(_), need) if *need != Need::Maybe))
                 || !steps.iter().any(|(step, _)| matches!(step, Step::Pending(_)))
         };
-        if !hopeless {
+        let prepared = settled(&handle.state.borrow());
+        if !prepared && !hopeless {
             let _ = timeout_at(deadline, handle.state.subscribe().wait_for(settled)).await;
         }
         self.patience.lock().spend(began.elapsed().as_secs_f64());
+        prepared
     }
 
     /// Decides, logs and counts. The flag says that the container starts though its plan is not known.
@@ -247,7 +249,7 @@ impl nri::Plugin for Handler {
             policy: Policy::of(&self.node.config()),
             name: format!("{}/{}", pod.namespace, pod.name),
         };
-        self.settle(&request, &handle, timeout).await;
+        let prepared = self.settle(&request, &handle, timeout).await;
         let decision = self.decide(&request, &handle, &handle.state.borrow());
         handle.state.send_modify(|state| match &decision {
             Ok((_, unknown)) => {
@@ -261,7 +263,7 @@ impl nri::Plugin for Handler {
                 }
             }
         });
-        self.node.metrics.handled(began.elapsed());
+        self.node.metrics.handled(began.elapsed(), prepared);
         decision.map(|(adjustment, _)| adjustment).map_err(|why| format!("bookend: {why}"))
     }
 

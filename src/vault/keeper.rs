@@ -62,7 +62,10 @@ impl Vault {
             }
             let slow = async {
                 tokio::time::sleep(SLOW).await;
-                (keeper.report)(Progress::Trouble(format!("Vault at {} is slow to answer", spec.target.address)));
+                (keeper.report)(Progress::Trouble(format!(
+                    "Vault at {} is slow to answer, or the templates to render",
+                    spec.target.address
+                )));
                 std::future::pending().await
             };
             let was_rendered = run.session.rendered;

@@ -1,1 +1,60 @@
-fn main() {}
+//! The project's commands. Each installs what it needs.
+
+mod bench;
+mod build;
+mod checks;
+mod demo;
+mod soak;
+mod suites;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(name = "cargo xtask")]
+enum Task {
+    /// Run every check and every test
+    Test,
+    /// Run only the tests on the node
+    NodeTest(suites::Choice),
+    /// Show Bookend at work on a real node
+    Demo,
+    /// Drive Jobs through a node while things crash
+    Soak(soak::Arguments),
+    /// Measure Bookend against its rivals
+    Bench(bench::Arguments),
+    /// Write Bookend's image as an OCI archive
+    Image {
+        #[arg(long, default_value = concat!("bookend:", env!("CARGO_PKG_VERSION")))]
+        name: String,
+        #[arg(long, default_value = "target/bookend-image.tar")]
+        output: PathBuf,
+    },
+    /// Render daemonset/manifests from the chart
+    Manifests,
+    #[command(hide = true)]
+    NodeWarden { folder: PathBuf },
+    #[command(hide = true)]
+    NodeInit { folder: PathBuf },
+}
+
+fn main() -> std::process::ExitCode {
+    let result = run(Task::parse());
+    result.as_ref().inspect_err(|error| eprintln!("xtask: {error:#}")).map_or(1, |()| 0).into()
+}
+
+fn run(task: Task) -> Result<()> {
+    match task {
+        Task::Test => checks::all().and_then(|()| suites::run(&suites::Choice::default())),
+        Task::NodeTest(choice) => suites::run(&choice),
+        Task::Demo => suites::on_node("demo", false, demo::run),
+        Task::Soak(arguments) => suites::on_node("soak", true, || soak::run(&arguments)),
+        Task::Bench(arguments) => suites::on_node("bench", true, || bench::run(&arguments)),
+        Task::Image { name, output } => build::image(&name, &output),
+        Task::Manifests => checks::manifests(true),
+        Task::NodeWarden { folder } => testkit::node::warden(&folder),
+        Task::NodeInit { folder } => testkit::node::init::run(&folder),
+    }
+}

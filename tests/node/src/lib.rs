@@ -1,1 +1,62 @@
+//! The suites are in `tests/`. They run inside the test node, so start them with `cargo xtask node-test`.
+//!
+//! - `shared`: tests that run side by side against one daemon, started by hand or installed by the chart.
+//! - `alone`: tests that start their own daemons and disturb the node, one at a time.
+//! - `install`: node set-up and the chart's life, from a containerd with NRI off.
 
+use serde_json::{Value, json};
+use testkit::api::Namespace;
+use testkit::node;
+use testkit::pod::{AWS_TOKEN, AZURE_TOKEN, CLIENT_ID, ROLE, Template, shell, with};
+
+/// A namespace with the ServiceAccount `app`, which has an Azure identity named after the namespace and an AWS role.
+pub fn team(name: &str) -> Namespace {
+    assert!(
+        std::path::Path::new(node::FOLDER).exists(),
+        "these tests run on the test node: use `cargo xtask node-test`"
+    );
+    let namespace = Namespace::new(name);
+    namespace.account("app", &[(CLIENT_ID, name), ROLE]);
+    testkit::cloud::federate(name, name, "app");
+    namespace
+}
+
+/// A container that fails unless it has both identities, and then runs `script`.
+pub fn needs_identity(name: &str, script: &str) -> Value {
+    let check = format!(r#"test "$AZURE_FEDERATED_TOKEN_FILE$AWS_WEB_IDENTITY_TOKEN_FILE" = {AZURE_TOKEN}{AWS_TOKEN}"#);
+    shell(name, &format!("{check}; test -s {AZURE_TOKEN}; test -s {AWS_TOKEN}; {script}"))
+}
+
+/// A script that ends when the test makes `/tmp/go`.
+pub const UNTIL_TOLD: &str = "until [ -e /tmp/go ]; do sleep 0.2; done";
+
+/// Ends a container that runs `UNTIL_TOLD`. It needs neither the API server nor kubelet.
+pub fn tell(pid: i32) {
+    std::fs::write(format!("/proc/{pid}/root/tmp/go"), "").unwrap();
+}
+
+/// A pod that runs `sdk_client.py` with the node's own Python. No SDK in it knows the real metadata address.
+pub fn sdk_pod(prelude: &str, arguments: &str) -> Template {
+    let python = testkit::tools::cache().join("python").display().to_string();
+    let script = testkit::root().join("tests/node/sdk_client.py").display().to_string();
+    let paths =
+        [&python, &script, node::CA, "/lib", "/lib64"].into_iter().filter(|path| std::path::Path::new(path).exists());
+    let (mounts, volumes): (Vec<_>, Vec<_>) = (paths.enumerate().map(|(n, path)| (format!("host-{n}"), path)))
+        .map(|(name, path)| {
+            (
+                json!({"name": name, "mountPath": path, "readOnly": true}),
+                json!({"name": name, "hostPath": {"path": path}}),
+            )
+        })
+        .unzip();
+    let metadata = format!("http://{}", node::METADATA_ADDRESS);
+    let env = [
+        ("AWS_ENDPOINT_URL_STS", testkit::cloud::STS),
+        ("AWS_EC2_METADATA_DISABLED", "true"),
+        ("AZURE_POD_IDENTITY_AUTHORITY_HOST", &metadata),
+        ("REQUESTS_CA_BUNDLE", node::CA),
+    ];
+    let more = json!({"volumeMounts": mounts, "env": env.map(|(name, value)| json!({"name": name, "value": value}))});
+    Template::new([with(shell("main", &format!("{prelude} {python}/bin/python {script} {arguments}")), more)])
+        .spec(json!({"volumes": volumes}))
+}

@@ -1,0 +1,46 @@
+//! Installs Bookend with Helm, as a user would.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::api::{self, Pod};
+use crate::pod::with;
+use crate::{command, daemon, image, node, root, run, until};
+
+pub const NAMESPACE: &str = "bookend";
+
+/// Runs `helm upgrade --install` with the AKS preset, since the node is laid out as one, and `more` on top.
+pub fn apply(more: Value) {
+    let (repository, tag) = image::BOOKEND.split_once(':').unwrap();
+    let mut config = daemon::config(json!({"mode": "enforce", "aws": {"enabled": true}}));
+    for section in ["azure", "vault"] {
+        config[section]["caFile"] = "/etc/bookend/ca.crt".into();
+    }
+    let values = json!({
+        "image": {"repository": repository, "tag": tag},
+        "config": config,
+        "caBundle": fs::read_to_string(node::CA).unwrap(),
+        "nodeSetup": {"enabled": true, "gate": true, "restartCommand": node::RESTART_CONTAINERD, "uninstallWait": "10s"},
+        "log": {"format": "json", "file": true},
+    });
+    let (file, chart) = (format!("{}/values.json", node::FOLDER), root().join("daemonset/chart"));
+    fs::write(&file, with(values, more).to_string()).unwrap();
+    let line = format!("helm upgrade --install bookend -n {NAMESPACE} --create-namespace");
+    run(&mut command(&line, &[&chart, &"-f", &chart.join("values-aks.yaml"), &"-f", &file])).unwrap();
+}
+
+/// Waits until the DaemonSet's one pod is of its newest version and is Ready, and gives it.
+pub fn rolled_out() -> Pod {
+    until("the DaemonSet to be Ready", || {
+        let set = api::get(&format!("/apis/apps/v1/namespaces/{NAMESPACE}/daemonsets/bookend"))?;
+        let status = &set["status"];
+        let done = status["observedGeneration"] == set["metadata"]["generation"]
+            && status["updatedNumberScheduled"] == 1
+            && status["numberReady"] == 1;
+        match &api::items(&format!("/api/v1/namespaces/{NAMESPACE}/pods"))[..] {
+            [pod] if done && api::container_status(pod, "bookend")["ready"] == true => Some(Pod::of(pod)),
+            _ => None,
+        }
+    })
+}

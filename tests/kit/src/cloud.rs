@@ -1,0 +1,136 @@
+//! Stand-ins for what cannot run here: STS, Entra and the metadata service. They check what they are sent.
+
+use std::collections::HashMap;
+use std::sync::{LazyLock, Mutex};
+use std::time::UNIX_EPOCH;
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use ring::signature::{RSA_PKCS1_2048_8192_SHA256, RsaPublicKeyComponents};
+use serde_json::{Value, json};
+
+use crate::api::{self, text};
+use crate::node::{ADDRESS, METADATA_ADDRESS};
+use crate::server::{Request, Response, serve};
+
+pub const ENTRA: &str = "https://192.0.2.1:8443";
+pub const STS: &str = "http://192.0.2.1:8480";
+pub const TENANT: &str = "11111111-2222-3333-4444-555555555555";
+
+#[derive(Default)]
+pub struct Cloud {
+    /// The ServiceAccount, as `namespace:name`, that each client id and each role trusts.
+    trusts: HashMap<String, String>,
+    /// By client id: the exchanges so far, the life of its tokens, and whether Entra is down for it.
+    pub exchanges: HashMap<String, usize>,
+    pub lives: HashMap<String, u64>,
+    pub down: Vec<String>,
+    /// The caller and the path of each request that reached the metadata service.
+    pub metadata_requests: Vec<(String, String)>,
+}
+
+static CLOUD: LazyLock<Mutex<Cloud>> = LazyLock::new(|| {
+    serve(ENTRA.trim_start_matches("https://"), true, entra);
+    serve(STS.trim_start_matches("http://"), false, sts);
+    serve(METADATA_ADDRESS, false, |request| {
+        cloud().metadata_requests.push((request.peer.to_string(), request.path.clone()));
+        Response::new(200, json!({"caller": request.peer.to_string(), "path": request.path, "head": request.head}))
+    });
+    Mutex::default()
+});
+
+/// Starts the stand-ins on first use.
+pub fn cloud() -> std::sync::MutexGuard<'static, Cloud> {
+    CLOUD.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Makes a client id or a role trust a ServiceAccount.
+pub fn federate(identity: &str, namespace: &str, account: &str) {
+    cloud().trusts.insert(identity.into(), format!("system:serviceaccount:{namespace}:{account}"));
+}
+
+fn decode(part: &str) -> Vec<u8> {
+    BASE64_URL_SAFE_NO_PAD.decode(part).unwrap_or_default()
+}
+
+/// A token's claims, provided that the API server signed it and it is for this audience and has not expired.
+pub fn verify(token: &str, audience: &str) -> Result<Value, &'static str> {
+    static KEY: LazyLock<Value> = LazyLock::new(|| api::get("/openid/v1/jwks").unwrap()["keys"][0].take());
+    let (signed, signature) = token.rsplit_once('.').ok_or("not a JWT")?;
+    let key = RsaPublicKeyComponents { n: decode(text(&KEY["n"])), e: decode(text(&KEY["e"])) };
+    key.verify(&RSA_PKCS1_2048_8192_SHA256, signed.as_bytes(), &decode(signature)).map_err(|_| "wrong signature")?;
+    let claims: Value =
+        serde_json::from_slice(&decode(signed.split_once('.').ok_or("not a JWT")?.1)).map_err(|_| "no claims")?;
+    match () {
+        () if claims["iss"] != format!("https://{ADDRESS}:6443") => Err("wrong issuer"),
+        () if claims["aud"] != json!([audience]) => Err("wrong audience"),
+        () if claims["exp"].as_u64() < Some(UNIX_EPOCH.elapsed().unwrap().as_secs()) => Err("expired"),
+        () => Ok(claims),
+    }
+}
+
+/// The name of the pod whose token this is, if the identity trusts its subject.
+fn federated(identity: &str, token: &str, audience: &str) -> Result<String, &'static str> {
+    let claims = verify(token, audience)?;
+    let trusted = cloud().trusts.get(identity).is_some_and(|subject| claims["sub"] == **subject);
+    trusted.then(|| text(&claims["kubernetes.io"]["pod"]["name"]).into()).ok_or("no matching federated identity record")
+}
+
+/// Its access tokens read `CLIENT|POD|SCOPE|SERIAL`.
+fn entra(request: &Request) -> Response {
+    let base = format!("{ENTRA}/{TENANT}");
+    if request.path == format!("/{TENANT}/v2.0/.well-known/openid-configuration") {
+        let (token, authorize) = (format!("{base}/oauth2/v2.0/token"), format!("{base}/oauth2/v2.0/authorize"));
+        return Response::new(
+            200,
+            json!({"issuer": format!("{base}/v2.0"), "token_endpoint": token, "authorization_endpoint": authorize}),
+        );
+    }
+    let refuse = |status, why: &str| {
+        Response::new(status, json!({"error": "invalid_client", "error_description": format!("AADSTS70021: {why}")}))
+    };
+    let (client, scope) = (request.form("client_id"), request.form("scope"));
+    let well_formed = request.method == "POST"
+        && request.path.split('?').next() == Some(&format!("/{TENANT}/oauth2/v2.0/token"))
+        && request.form("grant_type") == "client_credentials"
+        && request.form("client_assertion_type") == "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"
+        && scope.ends_with("/.default");
+    if !well_formed {
+        return refuse(400, "not a client credentials request");
+    }
+    let pod = match federated(&client, &request.form("client_assertion"), "api://AzureADTokenExchange") {
+        Ok(pod) => pod,
+        Err(why) => return refuse(401, why),
+    };
+    let mut cloud = cloud();
+    if cloud.down.contains(&client) {
+        return refuse(503, "down for now");
+    }
+    let life = cloud.lives.get(&client).copied().unwrap_or(3600);
+    let serial = cloud.exchanges.entry(client.clone()).or_default();
+    *serial += 1;
+    Response::new(
+        200,
+        json!({"token_type": "Bearer", "expires_in": life, "access_token": format!("{client}|{pod}|{scope}|{serial}")}),
+    )
+}
+
+/// Its session tokens read `ROLE|POD`.
+fn sts(request: &Request) -> Response {
+    let role = request.form("RoleArn");
+    match federated(&role, &request.form("WebIdentityToken"), "sts.amazonaws.com") {
+        Ok(pod) if request.form("Action") == "AssumeRoleWithWebIdentity" => Response::new(
+            200,
+            format!(
+                "<AssumeRoleWithWebIdentityResponse><AssumeRoleWithWebIdentityResult><Credentials><AccessKeyId>id</AccessKeyId>\
+             <SecretAccessKey>key</SecretAccessKey><SessionToken>{role}|{pod}</SessionToken>\
+             <Expiration>2999-01-01T00:00:00Z</Expiration></Credentials></AssumeRoleWithWebIdentityResult></AssumeRoleWithWebIdentityResponse>"
+            ),
+        ),
+        refused => Response::new(
+            403,
+            format!(
+                "<ErrorResponse><Error><Code>AccessDenied</Code><Message>{refused:?}</Message></Error></ErrorResponse>"
+            ),
+        ),
+    }
+}

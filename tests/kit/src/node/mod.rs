@@ -1,0 +1,162 @@
+//! Starts and ends a node: etcd, the API server, the controllers, the scheduler, kubelet, containerd and runc.
+//!
+//! Three processes take part, all of them this program. The caller holds a pipe to a warden. The warden makes the
+//! cgroups and starts the node's init in new namespaces. When the pipe closes, however the caller ended, the warden
+//! kills that init, with which the kernel ends every process and mount of the node, and removes the cgroups.
+
+mod cgroups;
+mod files;
+pub mod init;
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+pub use self::files::issue_certificate;
+use crate::{PATIENCE, command, pause, tools};
+
+pub const NAME: &str = "node1";
+pub const ADDRESS: &str = "192.0.2.1";
+/// Where tests put their stand-in for the metadata service.
+pub const METADATA_ADDRESS: &str = "192.0.2.2:80";
+/// There is no kube-proxy, so the one Service address that tests use is an address of the node.
+pub const SERVICE_ADDRESS: &str = "203.0.113.10";
+/// Laid out as on AKS.
+pub const KUBECONFIG: &str = "/var/lib/kubelet/kubeconfig";
+pub const CA: &str = "/etc/kubernetes/certs/ca.crt";
+/// The node's folder, as seen from inside.
+pub const FOLDER: &str = "/run/node";
+
+pub struct Options<'a> {
+    pub folder: PathBuf,
+    pub containerd: &'a Path,
+    pub images: &'a Path,
+    pub bookend: &'a Path,
+    pub nri: bool,
+}
+
+/// Dropping it ends the node. Its logs stay in its folder.
+pub struct Node {
+    pub folder: PathBuf,
+    warden: Child,
+    init: String,
+}
+
+impl Node {
+    /// The running program has to hand `node-warden FOLDER` to `warden`, and `node-init FOLDER` to `init::run`.
+    pub fn start(options: Options<'_>) -> Result<Self> {
+        let (folder, programs) = (options.folder, tools::node_programs()?);
+        let _ = fs::remove_dir_all(&folder);
+        fs::create_dir_all(folder.join("bin"))?;
+        let found =
+            programs.join("bin").read_dir()?.chain(options.containerd.read_dir()?).flatten().map(|entry| entry.path());
+        for program in found.chain([options.bookend.to_owned()]) {
+            std::os::unix::fs::symlink(&program, folder.join("bin").join(program.file_name().context("no name")?))?;
+        }
+        std::os::unix::fs::symlink(options.images, folder.join("images"))?;
+        std::os::unix::fs::symlink(programs.join("lib/cni"), folder.join("cni"))?;
+        fs::write(folder.join("containerd.toml"), files::containerd_config(options.nri))?;
+        let log = File::create(folder.join("init.log"))?;
+        let mut warden = Command::new(std::env::current_exe()?);
+        // In a process group of its own, where Ctrl-C does not reach it.
+        warden
+            .arg("node-warden")
+            .arg(&folder)
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(log.try_clone()?)
+            .stderr(log);
+        let mut node = Self { folder, warden: warden.spawn()?, init: String::new() };
+        let began = Instant::now();
+        while !node.folder.join("ready").exists() {
+            let log = || fs::read_to_string(node.folder.join("init.log")).unwrap_or_default();
+            let going = began.elapsed() < PATIENCE * 4
+                && !node.folder.join("failed").exists()
+                && node.warden.try_wait()?.is_none();
+            ensure!(going, "the node did not start; its logs are in {}\n{}", node.folder.display(), log());
+            pause(0.1);
+        }
+        node.init = fs::read_to_string(node.folder.join("init.pid"))?;
+        Ok(node)
+    }
+
+    /// A command that runs on the node, as the cluster's administrator.
+    pub fn command(&self, program: &Path) -> Command {
+        let mut command = command(&format!("nsenter -t {} -n -m -p -u -i -C --wdns=/", self.init), &[&program]);
+        command
+            .env_clear()
+            .envs(init::environment())
+            .env("XDG_CACHE_HOME", tools::cache().parent().unwrap_or(Path::new("/")));
+        command
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        drop(self.warden.stdin.take());
+        let _ = self.warden.wait();
+    }
+}
+
+pub fn warden(folder: &Path) -> Result<()> {
+    let groups = cgroups::Groups::make()?;
+    let namespaces = "unshare --net --mount --pid --uts --ipc --fork --kill-child --mount-proc";
+    let mut unshare = command(namespaces, &[&std::env::current_exe()?, &"node-init", &folder]);
+    let mut unshare = unshare.envs([groups.variable()?]).stdin(Stdio::null()).spawn()?;
+    let init = loop {
+        let children = fs::read_to_string(format!("/proc/{0}/task/{0}/children", unshare.id())).unwrap_or_default();
+        if let Ok(pid) = children.trim().parse() {
+            break Pid::from_raw(pid);
+        }
+        ensure!(unshare.try_wait()?.is_none(), "cannot make the node's namespaces");
+        pause(0.01);
+    };
+    let held = fs::write(folder.join("init.pid"), init.to_string()).and_then(|()| std::io::stdin().read(&mut [0]));
+    if unshare.try_wait()?.is_none() {
+        kill(init, Signal::SIGKILL)?;
+        unshare.wait()?;
+    }
+    let _ = fs::remove_dir_all(folder.join("data"));
+    Ok(held.map(drop)?)
+}
+
+/// One of the node's programs, from inside. Its init starts it again whenever it exits, unless it is held.
+pub struct Service(pub &'static str);
+
+impl Service {
+    fn file(&self, ending: &str) -> PathBuf {
+        Path::new(FOLDER).join(format!("{}.{ending}", self.0))
+    }
+
+    pub fn pid(&self) -> Option<Pid> {
+        fs::read_to_string(self.file("pid")).ok()?.parse().ok().map(Pid::from_raw)
+    }
+
+    pub fn stop(&self) {
+        fs::write(self.file("hold"), "").unwrap();
+        crate::until_true("a service to stop", || self.pid().inspect(|pid| _ = kill(*pid, Signal::SIGKILL)).is_none());
+    }
+
+    /// Starts it with these arguments added to its usual ones, and waits until it works.
+    pub fn start(&self, more: &str) {
+        fs::write(self.file("args"), more).unwrap();
+        let _ = fs::remove_file(self.file("hold"));
+        crate::until_true("a service to start", || self.pid().is_some() && init::works(self.0));
+    }
+
+    pub fn restart(&self) {
+        self.stop();
+        self.start("");
+    }
+}
+
+/// Stands in for `systemctl restart containerd`, since the node has no systemd. It waits for nothing.
+pub const RESTART_CONTAINERD: &str =
+    "p=$(cat /run/node/containerd.pid) || exit 0; kill $p; while kill -0 $p 2>/dev/null; do sleep 0.1; done";

@@ -1,0 +1,151 @@
+//! Just enough of an HTTP server and client for stand-ins, and for requests that a real client would tidy up.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
+
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde_json::Value;
+
+use crate::node;
+
+pub struct Request {
+    pub method: String,
+    pub path: String,
+    pub peer: std::net::IpAddr,
+    pub head: String,
+    pub body: Vec<u8>,
+}
+
+impl Request {
+    pub fn form(&self, name: &str) -> String {
+        form_urlencoded::parse(&self.body)
+            .find(|(key, _)| key == name)
+            .map(|(_, value)| value.into())
+            .unwrap_or_default()
+    }
+}
+
+pub struct Response {
+    pub status: u16,
+    pub head: String,
+    pub body: String,
+}
+
+impl Response {
+    pub fn new(status: u16, body: impl ToString) -> Self {
+        Self { status, head: "content-type: application/json\r\n".into(), body: body.to_string() }
+    }
+
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.body).unwrap_or_else(|_| panic!("not JSON: {} {}", self.status, self.body))
+    }
+}
+
+/// The first line's words, the headers in lower case, and the body.
+fn read_message(stream: &mut impl BufRead) -> io::Result<(Vec<String>, String, Vec<u8>)> {
+    let mut lines = stream.by_ref().lines();
+    let first = lines.next().ok_or(io::ErrorKind::UnexpectedEof)??;
+    let head: String = lines
+        .map_while(Result::ok)
+        .take_while(|line| !line.is_empty())
+        .map(|line| line.to_lowercase() + "\n")
+        .collect();
+    let length = head.lines().find_map(|line| line.strip_prefix("content-length:")?.trim().parse().ok());
+    let mut body = vec![0; length.unwrap_or(0)];
+    stream.read_exact(&mut body)?;
+    Ok((first.split(' ').map(String::from).collect(), head, body))
+}
+
+/// Serves for as long as the process lives. With `tls`, the certificate is from the node's authority.
+pub fn serve(address: &str, tls: bool, handler: impl Fn(&Request) -> Response + Send + Sync + 'static) {
+    let pem = std::fs::read(format!("{}/server.pem", node::FOLDER)).unwrap();
+    let (certificate, key) =
+        (CertificateDer::from_pem_slice(&pem).unwrap(), PrivateKeyDer::from_pem_slice(&pem).unwrap());
+    #[allow(deprecated, reason = "the provider that Bookend uses")]
+    let config = Arc::new(
+        rustls::ServerConfig::builder().with_no_client_auth().with_single_cert(vec![certificate], key).unwrap(),
+    );
+    accept(address, move |stream| {
+        let peer = stream.peer_addr()?.ip();
+        match tls {
+            true => answer(
+                rustls::StreamOwned::new(rustls::ServerConnection::new(config.clone()).unwrap(), stream),
+                peer,
+                &handler,
+            ),
+            false => answer(stream, peer, &handler),
+        }
+    });
+}
+
+fn accept(address: &str, handle: impl Fn(TcpStream) -> io::Result<()> + Send + Sync + 'static) {
+    let (listener, handle) = (TcpListener::bind(address).unwrap(), Arc::new(handle));
+    std::thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let handle = handle.clone();
+            std::thread::spawn(move || stream.set_nodelay(true).and_then(|()| handle(stream)));
+        }
+    });
+}
+
+fn answer(
+    stream: impl Read + Write,
+    peer: std::net::IpAddr,
+    handler: &impl Fn(&Request) -> Response,
+) -> io::Result<()> {
+    let mut stream = BufReader::new(stream);
+    loop {
+        let (words, head, body) = read_message(&mut stream)?;
+        let Response { status, head, body } =
+            handler(&Request { method: words[0].clone(), path: words[1].clone(), peer, head, body });
+        stream.get_mut().write_all(
+            format!("HTTP/1.1 {status} X\r\n{head}content-length: {}\r\n\r\n{body}", body.len()).as_bytes(),
+        )?;
+        stream.get_mut().flush()?;
+    }
+}
+
+/// Passes connections on, and holds back all that a client sends by `delay`.
+pub fn relay(address: &str, target: String, delay: std::time::Duration) {
+    accept(address, move |mut client| {
+        let mut server = TcpStream::connect(&target)?;
+        server.set_nodelay(true)?;
+        let (mut from_server, mut to_client) = (server.try_clone()?, client.try_clone()?);
+        std::thread::spawn(move || {
+            (io::copy(&mut from_server, &mut to_client), to_client.shutdown(std::net::Shutdown::Both))
+        });
+        let (queue, queued) = std::sync::mpsc::channel::<(std::time::Instant, Vec<u8>)>();
+        std::thread::spawn(move || {
+            for (at, bytes) in queued {
+                std::thread::sleep(delay.saturating_sub(at.elapsed()));
+                server.write_all(&bytes)?;
+            }
+            server.shutdown(std::net::Shutdown::Both)
+        });
+        let mut buffer = [0; 16 << 10];
+        while let count @ 1.. = client.read(&mut buffer)? {
+            queue.send((std::time::Instant::now(), buffer[..count].into())).map_err(io::Error::other)?;
+        }
+        Ok(())
+    });
+}
+
+/// One connection, on which requests go out exactly as they are written.
+pub struct Client(BufReader<TcpStream>);
+
+impl Client {
+    pub fn connect(address: &str) -> io::Result<Self> {
+        let stream = TcpStream::connect(address)?;
+        stream.set_read_timeout(Some(crate::PATIENCE))?;
+        Ok(Self(BufReader::new(stream)))
+    }
+
+    /// `headers` are whole lines.
+    pub fn get(&mut self, path: &str, headers: &str) -> io::Result<Response> {
+        self.0.get_mut().write_all(format!("GET {path} HTTP/1.1\r\nHost: metadata\r\n{headers}\r\n").as_bytes())?;
+        let (words, head, body) = read_message(&mut self.0)?;
+        Ok(Response { status: words[1].parse().unwrap(), head, body: String::from_utf8_lossy(&body).into() })
+    }
+}

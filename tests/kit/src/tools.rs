@@ -1,0 +1,120 @@
+//! Installs the programs that tests need, by package name, into a cache.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::{command, run};
+
+const DEBIAN: &str = "busybox-static debian-archive-keyring iproute2 iptables openssl procps tini util-linux";
+const KUBERNETES: &str = "kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 etcd runc cni-plugins kubernetes-helm vault postgresql";
+const LINTERS: &str = "actionlint cargo-deny prometheus shellcheck";
+const PYTHON: &str = "azure-identity boto3 boto3-stubs mypy ruff";
+/// Names a folder with `containerd`, `ctr` and `containerd-shim-runc-v2`, to test with in place of Debian's.
+pub const OTHER_CONTAINERD: &str = "BOOKEND_CONTAINERD";
+
+pub fn cache() -> PathBuf {
+    let home = || std::env::home_dir().unwrap_or_else(std::env::temp_dir).join(".cache");
+    std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from).join("bookend-tests")
+}
+
+fn need(program: &str, why: &str) -> Result<()> {
+    ensure!(run(&mut command(program, &[&"--version"])).is_ok(), "{program} is needed {why}, and is not on the PATH");
+    Ok(())
+}
+
+/// Runs `install` unless the same `recipe` was installed to the end before.
+fn once(name: &str, recipe: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+    let folder = cache().join(name);
+    let stamp = folder.join(".installed");
+    if fs::read_to_string(&stamp).ok().as_deref() != Some(recipe) {
+        println!("installing {recipe}");
+        let _ = fs::remove_dir_all(&folder);
+        fs::create_dir_all(cache())?;
+        install(&folder)?;
+        fs::write(stamp, recipe)?;
+    }
+    Ok(folder)
+}
+
+fn conda(folder: &Path, packages: &str) -> Result<()> {
+    need("micromamba", "to install test programs from conda-forge")?;
+    run(command("micromamba create -y -q --override-channels -c conda-forge -p", &[&folder]).args(packages.split(' ')))
+        .map(drop)
+}
+
+/// Installs all that a node needs, and gives the folder of the programs from conda-forge.
+pub fn node_programs() -> Result<PathBuf> {
+    ensure!(nix::unistd::geteuid().is_root(), "the test node needs root; plain `cargo test` does not");
+    need("apt-get", "to install containerd from Debian's packages")?;
+    let states = run(command("dpkg-query -W -f ${db:Status-Status},", &[]).args(DEBIAN.split(' ')));
+    if !states.is_ok_and(|states| states.split_terminator(',').all(|state| state == "installed")) {
+        println!("installing {DEBIAN}");
+        run(&mut command("apt-get update -qq", &[]))?;
+        run(command("apt-get install -y -qq", &[]).args(DEBIAN.split(' ')).env("DEBIAN_FRONTEND", "noninteractive"))?;
+    }
+    once("kubernetes", KUBERNETES, |folder| conda(folder, KUBERNETES))
+}
+
+pub fn linters() -> Result<PathBuf> {
+    once("linters", LINTERS, |folder| conda(folder, LINTERS))
+}
+
+/// A Python with the clouds' SDKs, and the linter and type checker for the one script that uses them.
+pub fn python() -> Result<PathBuf> {
+    once("python", PYTHON, |folder| {
+        conda(folder, "python=3.12 pip")?;
+        run(std::process::Command::new(folder.join("bin/python"))
+            .args(["-m", "pip", "install", "-q"])
+            .args(PYTHON.split(' ')))
+        .map(drop)
+    })
+}
+
+/// The folder of a containerd: `1.7` is Debian trixie's, `2` is forky's, and anything else is a folder already.
+pub fn containerd(line: &str) -> Result<PathBuf> {
+    let suite = match line {
+        "1.7" => "trixie",
+        "2" => "forky",
+        folder => {
+            ensure!(
+                Path::new(folder).join("containerd").exists(),
+                "{OTHER_CONTAINERD} names {folder}, which holds no containerd"
+            );
+            return Ok(fs::canonicalize(folder)?);
+        }
+    };
+    let unpacked = once(suite, &format!("containerd from Debian {suite}"), |folder| {
+        // The machine's own mirror, with lists of our own, so that the system's apt state is left alone.
+        let sources = run(&mut command("apt-get indextargets --no-release-info --format $(REPO_URI)", &[]))?;
+        let mirror = sources.lines().find(|uri| uri.trim_end_matches('/').ends_with("/debian"));
+        let mirror =
+            mirror.with_context(|| format!("apt has no Debian mirror; use Debian, or set {OTHER_CONTAINERD}"))?;
+        fs::create_dir_all(folder.join("lists/partial"))?;
+        fs::write(folder.join("status"), "")?;
+        fs::write(
+            folder.join("list"),
+            format!("deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror} {suite} main\n"),
+        )?;
+        let places = [
+            ("Etc::sourcelist", "list"),
+            ("Etc::sourceparts", "none"),
+            ("State::lists", "lists"),
+            ("State::status", "status"),
+            ("Cache", ""),
+        ];
+        let options = places.map(|(key, name)| format!("-oDir::{key}={}", folder.join(name).display()));
+        for verb in ["update", "download containerd"] {
+            run(command(&format!("apt-get -qq -oAPT::Sandbox::User=root {verb}"), &[])
+                .args(&options)
+                .current_dir(folder))?;
+        }
+        let mut files = folder.read_dir()?.flatten().map(|entry| entry.path());
+        let package = files
+            .find(|file| file.extension().is_some_and(|ending| ending == "deb"))
+            .context("apt downloaded no package")?;
+        run(&mut command("dpkg-deb -x", &[&package, &folder])).map(drop)
+    })?;
+    Ok(unpacked.join("usr/bin"))
+}

@@ -1,0 +1,143 @@
+//! A real Vault in dev mode, with Kubernetes and JWT auth against the node's API server.
+
+use std::fs::{self, File};
+use std::sync::LazyLock;
+
+use nix::unistd::Pid;
+use serde_json::{Value, json};
+
+use crate::api::{self, Namespace};
+use crate::node::{self, CA, FOLDER, SERVICE_ADDRESS};
+use crate::{command, must, until_true};
+
+/// Bookend reaches it by a Service's name, over TLS.
+pub const ADDRESS: &str = "https://vault.vault.svc:8243";
+pub const PLAIN_ADDRESS: &str = "http://192.0.2.1:8200";
+/// A listener that insists on a client certificate.
+pub const MUTUAL_ADDRESS: &str = "https://192.0.2.1:8245";
+
+static SERVER: LazyLock<Pid> = LazyLock::new(|| {
+    let tls = json!({"tls_cert_file": format!("{FOLDER}/server.pem"), "tls_key_file": format!("{FOLDER}/server.pem")});
+    let listener = |more| json!({"tcp": crate::pod::with(tls.clone(), more)});
+    let mutual =
+        json!({"address": "192.0.2.1:8245", "tls_require_and_verify_client_cert": true, "tls_client_ca_file": CA});
+    let listeners = [listener(json!({"address": format!("{SERVICE_ADDRESS}:8243")})), listener(mutual)];
+    fs::write(format!("{FOLDER}/vault.json"), json!({"listener": listeners}).to_string()).unwrap();
+    let log = File::create(format!("{FOLDER}/vault.log")).unwrap();
+    let line = format!(
+        "vault server -dev -dev-root-token-id=root -dev-listen-address=192.0.2.1:8200 -config={FOLDER}/vault.json"
+    );
+    let pid = command(&line, &[]).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap().id();
+    until_true("Vault to start", || raw("GET", "secret/config", None).0 == 200);
+
+    let namespace = Namespace::new("vault");
+    namespace.create(
+        "services",
+        &json!({"metadata": {"name": "vault"}, "spec": {"clusterIP": SERVICE_ADDRESS, "ports": [{"port": 8243}]}}),
+    );
+    let set = |path: &str, body: Value| assert!(raw("POST", path, Some(&body)).0 < 300, "{path}");
+    set("sys/audit/file", json!({"type": "file", "options": {"file_path": format!("{FOLDER}/vault-audit.log")}}));
+    let all = r#"path "secret/*" { capabilities = ["read", "list", "create", "update"] } path "kv1/*" { capabilities = ["read", "list"] }
+        path "pki/issue/*" { capabilities = ["update"] } path "database/creds/*" { capabilities = ["read"] }
+        path "secret/data/denied" { capabilities = ["deny"] }"#;
+    set("sys/policy/app", json!({"policy": all}));
+    set("sys/auth/kubernetes", json!({"type": "kubernetes"}));
+    let host = format!("https://{}:6443", node::ADDRESS);
+    let reviewer = must("kubectl -n vault create token default --duration 24h");
+    let reviews = json!({"apiGroups": ["authentication.k8s.io"], "resources": ["tokenreviews"], "verbs": ["create"]});
+    api::allow("vault", ("User", "system:serviceaccount:vault:default"), &reviews);
+    let ca = fs::read_to_string(CA).unwrap();
+    set(
+        "auth/kubernetes/config",
+        json!({"kubernetes_host": host, "kubernetes_ca_cert": ca, "token_reviewer_jwt": reviewer.trim()}),
+    );
+    set("auth/kubernetes/role/app", role(json!({})));
+    set("sys/auth/jwt", json!({"type": "jwt"}));
+    set(
+        "auth/jwt/config",
+        json!({"jwt_validation_pubkeys": [must(&format!("openssl rsa -pubout -in {FOLDER}/accounts.key"))]}),
+    );
+    set(
+        "auth/jwt/role/app",
+        json!({"role_type": "jwt", "user_claim": "sub", "bound_audiences": ["vault"], "token_policies": ["app"]}),
+    );
+    set("sys/mounts/kv1", json!({"type": "kv"}));
+    set("sys/mounts/pki", json!({"type": "pki"}));
+    set("pki/root/generate/internal", json!({"common_name": "test", "ttl": "48h", "key_type": "ec"}));
+    set("pki/roles/any", json!({"allow_any_name": true, "key_type": "ec", "ttl": "1h"}));
+    set("secret/data/app", json!({"data": {"password": PASSWORD}}));
+    Pid::from_raw(pid.try_into().unwrap())
+});
+
+/// What `secret/app` holds.
+pub const PASSWORD: &str = "correct-horse-battery";
+/// An annotation that renders it to `/vault/secrets/password`.
+pub const PASSWORD_FILE: (&str, &str) =
+    ("agent-inject-template-password", r#"{{ with secret "secret/app" }}{{ .Data.data.password }}{{ end }}"#);
+
+/// A role of the Kubernetes auth method that any pod may use.
+pub fn role(more: Value) -> Value {
+    crate::pod::with(
+        json!({"bound_service_account_names": "*", "bound_service_account_namespaces": "*", "token_policies": ["app"]}),
+        more,
+    )
+}
+
+fn raw(method: &str, path: &str, body: Option<&Value>) -> (u16, String) {
+    api::http(method, &format!("{PLAIN_ADDRESS}/v1/{path}"), ("x-vault-token", "root"), body)
+}
+
+/// Starts the server on first use, and gives its pid.
+pub fn start() -> Pid {
+    *SERVER
+}
+
+/// Calls Vault as root, and gives the status and the answer.
+pub fn call(method: &str, path: &str, body: &Value) -> (u16, Value) {
+    start();
+    let (status, answer) = raw(method, path, Some(body).filter(|body| !body.is_null()));
+    (status, serde_json::from_str(&answer).unwrap_or_default())
+}
+
+#[track_caller]
+pub fn write(path: &str, body: &Value) -> Value {
+    let (status, answer) = call("POST", path, body);
+    assert!((200..300).contains(&status), "{path}: {status} {answer}");
+    answer
+}
+
+/// The requests in the audit log that were made as a pod of this namespace.
+pub fn requests_from(namespace: &str) -> Vec<String> {
+    let log = fs::read_to_string(format!("{FOLDER}/vault-audit.log")).unwrap();
+    let entries = log.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let theirs = entries.filter(|entry| {
+        entry["type"] == "request" && entry["auth"]["metadata"]["service_account_namespace"] == namespace
+    });
+    theirs.map(|entry| api::text(&entry["request"]["path"]).to_owned()).collect()
+}
+
+/// Starts a real PostgreSQL, and gives the path of credentials for it that last 6 s and can be renewed up to 20 s.
+/// With `-long` after that path, they can be renewed for an hour.
+pub fn database() -> &'static str {
+    static STARTED: std::sync::Once = std::sync::Once::new();
+    STARTED.call_once(|| {
+        // It will not run as root, so it runs in a user namespace where root has another number.
+        let as_other = "unshare --map-user=65534 --map-group=65534";
+        must(&format!("{as_other} initdb -D /run/postgres -U vault --no-sync"));
+        must(&format!("{as_other} pg_ctl start -w -D /run/postgres -l /run/postgres/log -o -k/run/postgres"));
+        write("sys/mounts/database", &json!({"type": "database"}));
+        let url = "postgresql://vault@127.0.0.1:5432/postgres?sslmode=disable";
+        write(
+            "database/config/pg",
+            &json!({"plugin_name": "postgresql-database-plugin", "connection_url": url, "allowed_roles": "*"}),
+        );
+        for (role, most) in [("app", "20s"), ("app-long", "1h")] {
+            let create = r#"CREATE ROLE "{{name}}" LOGIN PASSWORD '{{password}}' VALID UNTIL '{{expiration}}'"#;
+            write(
+                &format!("database/roles/{role}"),
+                &json!({"db_name": "pg", "creation_statements": create, "default_ttl": "6s", "max_ttl": most}),
+            );
+        }
+    });
+    "database/creds/app"
+}

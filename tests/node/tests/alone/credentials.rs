@@ -1,0 +1,158 @@
+//! Tokens, and the credentials that Bookend gets them with.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use node_tests::{needs_identity, team};
+use serde_json::{Value, json};
+use testkit::api::{self, text};
+use testkit::daemon::{self, Daemon, Gate};
+use testkit::node::{self, Service};
+use testkit::pod::*;
+use testkit::{cloud, must, until, until_true, vault};
+
+use crate::{server, stored};
+
+fn kubeconfig(name: &str, user: Value) -> String {
+    let mut config: Value = serde_json::from_slice(&fs::read(node::KUBECONFIG).unwrap()).unwrap();
+    config["users"][0]["user"] = user;
+    fs::write(format!("/run/{name}.conf"), config.to_string()).unwrap();
+    format!("--kubeconfig /run/{name}.conf")
+}
+
+fn job() -> Template {
+    Template::new([needs_identity("main", "true")]).azure().account("app")
+}
+
+#[test]
+fn tokens_are_whole_through_refreshes_and_fresh_while_a_pod_terminates() {
+    let team = team("refresh");
+    team.account("doomed", &[ROLE]);
+    let _daemon = Daemon::start(json!({"tokens": {"maxAge": "200ms"}}));
+    let stubborn = with(idle("app"), json!({"args": ["--on", "carry-on"]}));
+    let pod =
+        team.pod("reader", &server().spec(json!({"containers": [stubborn], "terminationGracePeriodSeconds": 600})));
+    let orphan = team.pod("orphan", &server().account("doomed"));
+    // Through the container's own mount, as its app would.
+    let path = format!("/proc/{}/root{AZURE_TOKEN}", pod.pid("app"));
+    let read_through = |refreshes: usize| {
+        let (mut seen, began) = (std::collections::BTreeSet::new(), std::time::Instant::now());
+        while seen.len() <= refreshes {
+            seen.insert(fs::read_to_string(&path).unwrap());
+            assert!(began.elapsed() < testkit::PATIENCE);
+        }
+        assert!(seen.iter().all(|token| cloud::verify(token, "api://AzureADTokenExchange").is_ok()));
+    };
+    orphan.reaches("app", "running");
+    team.delete("serviceaccounts/doomed", None);
+    read_through(40);
+    team.delete("pods/reader", None);
+    pod.logs("app", "SIGTERM");
+    read_through(5);
+
+    let problem = daemon::logged(&orphan, "cannot prepare or refresh the pod's identity");
+    assert!(problem.contains("ServiceAccount refresh/doomed") && problem.contains("not found"), "{problem}");
+    orphan.exec("app", &format!("test -s {AWS_TOKEN}"));
+    assert!(daemon::metric("bookend_stale_token_expiry_seconds", "provider=\"azure\"") > 3000.0);
+}
+
+#[test]
+fn a_client_certificate_that_rotates_on_disk_is_picked_up() {
+    let team = team("rotation");
+    daemon::allow_audiences();
+    let rotate = |node: &str| {
+        fs::write(
+            format!("/run/{node}.pem"),
+            node::issue_certificate(&format!("/O=system:nodes/CN=system:node:{node}")).unwrap(),
+        )
+        .unwrap();
+        must(&format!("ln -sfn /run/{node}.pem /run/current.pem"));
+    };
+    // The first certificate is another node's, so it shows when the second is in use.
+    rotate("node2");
+    let flag = kubeconfig("rotating", json!({"client-certificate": "current.pem", "client-key": "current.pem"}));
+    let _daemon = Daemon::spawn(json!({}), &format!("bookend run {flag}")).ready();
+    let pod = team.pod("job", &job());
+    pod.event("system:node:node2");
+    rotate(node::NAME);
+    assert_eq!(pod.end(), "Succeeded");
+}
+
+#[test]
+fn an_exec_plugin_runs_among_the_hosts_files() {
+    let team = team("exec-plugin");
+    daemon::allow_audiences();
+    fs::create_dir("/run/host-only").unwrap();
+    let write_script = |path: &str, script: &str| {
+        fs::write(path, format!("#!/bin/sh\n{script}\n")).unwrap();
+        fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+    };
+    write_script(
+        "/run/host-only/aws",
+        r#"echo "$KUBERNETES_EXEC_INFO" >>/run/exec-calls; echo "{\"status\": {\"token\": \"$1-$KIND\"}}""#,
+    );
+    write_script("/run/hidden", r#"mount -t tmpfs tmpfs /run/host-only && exec "$@""#);
+    let exec = json!({"apiVersion": "client.authentication.k8s.io/v1beta1", "command": "/run/host-only/aws", "args": ["node"],
+        "env": [{"name": "KIND", "value": "token"}]});
+    let flag = kubeconfig("exec", json!({"exec": exec}));
+    let _daemon =
+        Daemon::spawn(json!({}), &format!("unshare -m --propagation slave /run/hidden bookend run {flag}")).ready();
+    assert_eq!(team.pod("job", &job()).end(), "Succeeded");
+    assert_eq!(fs::read_to_string("/run/exec-calls").unwrap().matches("ExecCredential").count(), 1);
+}
+
+/// Runs the API server as before Kubernetes 1.34, until it is dropped.
+struct NoAccountReads;
+
+impl Drop for NoAccountReads {
+    fn drop(&mut self) {
+        Service("kube-apiserver").restart();
+    }
+}
+
+/// The test node has no Service routing and no cluster DNS either.
+#[test]
+fn a_cold_node_that_may_not_read_accounts_starts_kube_system_and_then_uses_its_own_account() {
+    let (team, system) = (team("cold"), api::Namespace::new("kube-system"));
+    let (_gate, _restore) = (Gate::install(), NoAccountReads);
+    Service("kube-apiserver").stop();
+    Service("kube-apiserver").start("--feature-gates=KubeletServiceAccountTokenForCredentialProviders=false");
+    let daemon = Daemon::start(json!({}));
+    let (dns, waiting) = (system.pod("dns", &Template::new([shell("main", "true")])), team.pod("job", &job()));
+    assert_eq!(dns.end(), "Succeeded");
+    daemon::logged(&dns, "starting without a look at its ServiceAccount, as failClosed allows");
+    assert!(waiting.event("cannot read the ServiceAccount cold/app").contains("`get` on serviceaccounts"));
+    drop(daemon);
+
+    api::allow(
+        "own",
+        ("User", "system:serviceaccount:cold:default"),
+        &json!({"apiGroups": [""], "resources": ["serviceaccounts"], "verbs": ["get"]}),
+    );
+    fs::write("/run/own-token", must("kubectl -n cold create token default")).unwrap();
+    let _daemon = Daemon::spawn(json!({}), "bookend run --account-token /run/own-token").ready();
+    assert_eq!(waiting.end(), "Succeeded");
+    let own =
+        api::calls_by_bookend().into_iter().filter(|call| text(&call["user"]["username"]).ends_with("cold:default"));
+    assert_eq!(
+        own.map(|call| format!("{} {}", call["verb"], call["objectRef"]["resource"]))
+            .collect::<std::collections::BTreeSet<_>>()
+            .len(),
+        1
+    );
+}
+
+#[test]
+fn the_operators_client_certificate_opens_a_vault_that_asks_for_one() {
+    let team = team("mutual");
+    vault::start();
+    let daemon = Daemon::start(json!({"vault": {"address": vault::MUTUAL_ADDRESS}}));
+    let pod = team.pod("app", &Template::new([idle("app")]).vault(&[vault::PASSWORD_FILE]));
+    until_true("a failure", || text(&daemon::status_of(&pod)["lastProblem"]).contains("cannot reach Vault"));
+    fs::write("/run/client.pem", node::issue_certificate("/CN=bookend").unwrap()).unwrap();
+    daemon.reconfigure(json!({"vault": {"address": vault::MUTUAL_ADDRESS, "clientCertFile": "/run/client.pem", "clientKeyFile": "/run/client.pem"}}));
+    assert_eq!(
+        until("the secret", || Some(stored(&pod, "vault/0/password")).filter(|file| !file.is_empty())),
+        vault::PASSWORD
+    );
+}

@@ -1,0 +1,88 @@
+//! While the daemon is away.
+
+use std::fs;
+
+use nix::sys::signal::{Signal, kill};
+use node_tests::{needs_identity, team};
+use serde_json::json;
+use testkit::api::{self, Namespace};
+use testkit::daemon::{self, Daemon, Gate};
+use testkit::pod::*;
+use testkit::{pause, until_true};
+
+use crate::server;
+
+fn plain() -> Template {
+    Template::new([shell("main", "true")])
+}
+
+#[test]
+fn the_gate_holds_what_needs_the_daemon_and_nothing_else() {
+    let (team, system) = (team("gated"), Namespace::new("kube-system"));
+    let _ = fs::remove_file("/var/lib/bookend/policy.json");
+    let gate = Gate::install();
+    let job = Template::new([needs_identity("main", "true")]).azure().account("app");
+
+    // With no policy it goes by labels and annotations.
+    let (asks, unmarked) = (team.pod("asks", &job), team.pod("unmarked", &plain()));
+    assert!(asks.event("bookend gate").contains("touch /var/lib/bookend/gate-off"));
+    assert_eq!(unmarked.end(), "Succeeded");
+    let daemon = Daemon::start(json!({}));
+    assert_eq!((asks.end(), daemon.status()["gate"].clone()), ("Succeeded".into(), json!("running")));
+    assert_eq!(asks.status("main")["restartCount"], 0);
+
+    // A daemon that is frozen past containerd's deadline lets nothing through either.
+    daemon.signal(Signal::SIGSTOP);
+    let (frozen, irsa) = (team.pod("frozen", &job), team.pod("irsa", &plain().account("app")));
+    frozen.event("bookend gate");
+    irsa.event("may need its aws identity");
+    let served = with(shell("main", "true"), json!({"env": [{"name": "AZURE_FEDERATED_TOKEN_FILE", "value": "/t"}]}));
+    let passing = [
+        system.pod("system", &plain()),
+        team.pod("own", &plain().label("bookend.dev/daemon", "true")),
+        team.pod("served", &Template::new([served]).azure()),
+    ];
+    let fixed = with(
+        plain().azure().0,
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "static", "namespace": "gated"}}),
+    );
+    fs::write("/etc/kubernetes/manifests/static.json", fixed.to_string()).unwrap();
+    assert!(passing.iter().all(|pod| pod.end() == "Succeeded"));
+    until_true("the static pod to run", || {
+        api::get(&team.path("pods/static-node1")).is_some_and(|pod| pod["status"]["phase"] == "Succeeded")
+    });
+    fs::remove_file("/etc/kubernetes/manifests/static.json").unwrap();
+
+    fs::write("/var/lib/bookend/gate-off", "").unwrap();
+    assert_eq!(team.pod("let-through", &plain().azure()).end(), "Succeeded");
+    daemon.signal(Signal::SIGCONT);
+    until_true("status to say off", || daemon.status()["gate"] == "off");
+    fs::remove_file("/var/lib/bookend/gate-off").unwrap();
+
+    kill(gate.pid(), Signal::SIGKILL).unwrap();
+    until_true("the death to be noticed", || {
+        daemon.status()["gate"] == "dead" && daemon::metric("bookend_gate_dead", "") == 1.0
+    });
+}
+
+#[test]
+fn without_the_gate_a_bare_container_is_reported_and_never_stopped() {
+    let team = team("bare");
+    let (bare, needless) = (team.pod("bare", &server()), team.pod("needless", &Template::new([idle("app")])));
+    [&bare, &needless].iter().for_each(|pod| _ = pod.reaches("app", "running"));
+    let _daemon = Daemon::start(json!({}));
+    daemon::logged(&bare, "running without its identity");
+    until_true("the metric", || daemon::metric("bookend_started_bare_total", "namespace=\"bare\"") == 2.0);
+    assert_eq!(
+        [&daemon::status_of(&bare)["bare"], &daemon::status_of(&needless)["bare"]],
+        [&json!(["app"]), &json!([])]
+    );
+    assert_eq!(daemon::metric("bookend_bare_containers", "namespace=\"bare\""), 1.0);
+    pause(1.0);
+    assert_eq!((bare.log("app"), bare.status("app")["restartCount"].clone()), ("ready\n".into(), json!(0)));
+
+    bare.exec("app", "kill 1");
+    until_true("a restart to mend it", || {
+        bare.status("app")["restartCount"] == 1 && daemon::status_of(&bare)["bare"] == json!([])
+    });
+}

@@ -1,0 +1,150 @@
+//! When what Bookend depends on is away, or Bookend itself.
+
+use std::fs;
+use std::time::Instant;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use node_tests::{UNTIL_TOLD, needs_identity, team, tell};
+use serde_json::json;
+use testkit::api::text;
+use testkit::daemon::{self, Daemon};
+use testkit::node::{METADATA_ADDRESS, Service};
+use testkit::pod::*;
+use testkit::server::Client;
+use testkit::{cloud, command, must, pause, run, until, until_true, vault};
+
+use crate::{server, stored};
+
+#[test]
+fn with_the_api_server_away_known_pods_are_served_even_after_a_restart() {
+    let team = team("api-away");
+    let daemon = Daemon::start(json!({}));
+    let restarting = team.pod("restarting", &server());
+    let job = team.pod("job", &Template::new([sidecar("azwi-proxy", "--on exit:2"), shell("main", UNTIL_TOLD)]));
+    let (app, main) = (restarting.pid("app"), job.pid("main"));
+    Service("kube-apiserver").stop();
+    drop(daemon);
+    let daemon = Daemon::spawn(json!({}), "bookend run").ready();
+    kill(Pid::from_raw(app), Signal::SIGTERM).unwrap();
+    tell(main);
+    let fixed = with(
+        Template::new([shell("main", "echo static-pod-ran")]).0,
+        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "fixed"}}),
+    );
+    fs::write("/etc/kubernetes/manifests/fixed.json", fixed.to_string()).unwrap();
+    daemon::logged(&job, "stopped");
+    until_true("a restart with both identities", || daemon::lines(&restarting, "injected").len() == 4);
+    until_true("the static pod to run", || run(&mut command("grep -rq static-pod-ran /var/log/pods", &[])).is_ok());
+    fs::remove_file("/etc/kubernetes/manifests/fixed.json").unwrap();
+    assert_eq!(daemon.status()["apiServer"]["ok"], false);
+
+    Service("kube-apiserver").start("");
+    assert_eq!(job.end(), "Succeeded");
+    until_true("the watch to be back", || daemon.status()["apiServer"]["ok"] == true);
+}
+
+#[test]
+fn after_containerd_restarts_it_reconnects_and_clears_pods_that_it_never_heard_end() {
+    let team = team("runtime-away");
+    let daemon = Daemon::start(json!({}));
+    let old = team.pod("old", &server());
+    old.reaches("app", "running");
+    Service("containerd").stop();
+    until_true("not ready", || !daemon.is_ready());
+    team.delete("pods/old", Some(0));
+    pause(1.0);
+    assert!(old.folder().exists(), "its container may still be running");
+    Service("containerd").start("");
+    let _daemon = daemon.ready();
+    assert_eq!(
+        team.pod("new", &Template::new([needs_identity("main", "true")]).azure().account("app")).end(),
+        "Succeeded"
+    );
+    until_true("the old pod's files to go", || !old.folder().exists());
+}
+
+#[test]
+fn a_full_tmpfs_refuses_new_pods_and_keeps_running_ones_fresh() {
+    let team = team("full");
+    must("mkdir /run/small");
+    must("mount -t tmpfs -o size=2m tmpfs /run/small");
+    daemon::allow_audiences();
+    let _daemon = Daemon::spawn(json!({"tokens": {"maxAge": "300ms"}}), "bookend run --state-dir /run/small").ready();
+    let running = team.pod("running", &server());
+    let path = format!("/proc/{}/root{AZURE_TOKEN}", running.pid("app"));
+    let mut fillers = 0..;
+    // A refresh may free a page just after the first filling.
+    until_true("the reserve to be drawn on", || {
+        fs::write(format!("/run/small/filler{}", fillers.next().unwrap()), vec![1; 2 << 20]).unwrap_err();
+        pause(0.5);
+        !fs::exists("/run/small/reserve").unwrap()
+    });
+    let new = team.pod("new", &server());
+    new.event("the file system of /run/small is full");
+    let before = fs::read_to_string(&path).unwrap();
+    let after = until("a refresh", || Some(fs::read_to_string(&path).unwrap()).filter(|token| *token != before));
+    cloud::verify(&after, "api://AzureADTokenExchange").unwrap();
+    must("find /run/small -name filler* -delete");
+    new.reaches("app", "running");
+}
+
+#[test]
+fn the_endpoint_fails_while_bookend_is_down_and_is_back_within_a_second_without_nri() {
+    let team = team("endpoint-away");
+    let daemon = Daemon::start(json!({}));
+    let pod = team.pod("app", &server().endpoint());
+    pod.reaches("app", "running");
+    drop(daemon);
+    let ask = || Client::connect(METADATA_ADDRESS)?.get("/metadata/identity/oauth2/token?resource=away", "");
+    assert_eq!(
+        pod.in_network("app", || ask().err().map(|error| error.kind())),
+        Some(std::io::ErrorKind::ConnectionRefused)
+    );
+    let (go, going) = std::sync::mpsc::channel();
+    std::thread::scope(|scope| {
+        let asking = scope.spawn(|| {
+            pod.in_network("app", move || {
+                go.send(()).unwrap();
+                until("an answer", || ask().ok().map(|answer| (Instant::now(), answer.status)))
+            })
+        });
+        going.recv().unwrap();
+        let (began, daemon) = (Instant::now(), Daemon::spawn(json!({}), "bookend run --nri-socket /run/no-such.sock"));
+        let (answered, status) = asking.join().unwrap();
+        assert!(status == 200 && (answered - began).as_millis() < 1000, "{status} after {:?}", answered - began);
+        assert!(text(&daemon.status()["nri"]["detail"]).contains("bookend node-setup"));
+    });
+    assert!(cloud::cloud().metadata_requests.iter().all(|(_, path)| !path.contains("away")));
+}
+
+#[test]
+fn with_vault_down_or_slow_only_its_new_pods_wait() {
+    let team = team("vault-away");
+    let server = vault::start();
+    let dead = "http://127.0.0.1:8299";
+    let _daemon = Daemon::start(json!({"vault": {"allowedAddresses": [dead]}}));
+    let template =
+        Template::new([idle("app")]).vault(&[vault::PASSWORD_FILE, ("template-static-secret-render-interval", "1s")]);
+    let running = team.pod("running", &template);
+    running.reaches("app", "running");
+
+    kill(server, Signal::SIGSTOP).unwrap();
+    let (slow, down) = (team.pod("slow", &template), team.pod("down", &template.clone().vault(&[("service", dead)])));
+    let other = team.pod("other", &Template::new([needs_identity("main", "true")]).azure().account("app"));
+    assert_eq!(other.end(), "Succeeded");
+    assert!(daemon::lines(&other, "refused").is_empty());
+    slow.event("is slow to answer");
+    down.event("cannot reach Vault at http://127.0.0.1:8299");
+    assert_eq!(running.exec("app", "cat /vault/secrets/password"), vault::PASSWORD);
+
+    kill(server, Signal::SIGCONT).unwrap();
+    testkit::server::relay("127.0.0.1:8299", "192.0.2.1:8200".into(), Default::default());
+    for pod in [slow, down] {
+        pod.reaches("app", "running");
+        assert_eq!(
+            (stored(&pod, "vault/0/password"), pod.status("app")["restartCount"].clone()),
+            (vault::PASSWORD.into(), json!(0))
+        );
+    }
+}

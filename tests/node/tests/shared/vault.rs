@@ -1,0 +1,233 @@
+use serde_json::json;
+use testkit::api::{Pod, text};
+use testkit::pod::*;
+use testkit::vault::{self, PASSWORD, PASSWORD_FILE};
+use testkit::{command, daemon, node, run, until, until_true};
+
+fn team(name: &str) -> testkit::api::Namespace {
+    vault::start();
+    crate::team(name)
+}
+
+/// A file of the pod's secrets, from the node's side.
+pub fn file(pod: &Pod, name: &str) -> Vec<u8> {
+    std::fs::read(pod.folder().join("vault/0").join(name)).unwrap_or_default()
+}
+
+#[test]
+fn a_job_reads_its_secret_and_completes_with_no_extra_container() {
+    let team = team("vault-job");
+    let script = "cat /vault/secrets/password; echo; stat -c '%a %u:%g' /vault/secrets/password /etc/app/sub/DB /vault/secrets/token";
+    let annotations = [
+        PASSWORD_FILE,
+        ("agent-init-first", "true"),
+        ("agent-inject-token", "true"),
+        ("agent-inject-secret-db", "secret/app"),
+        ("agent-inject-file-db", "sub/DB"),
+        ("agent-inject-perms-db", "4550"),
+        ("secret-volume-path-db", "/etc/app"),
+        ("agent-limits-cpu", "1"),
+    ];
+    let init = json!({"initContainers": [shell("init", "test -s /vault/secrets/password")]});
+    let pod = team.job("job", &Template::new([shell("main", script)]).vault(&annotations).spec(init));
+    assert_eq!(team.outcome("job"), "Complete");
+    assert_eq!(pod.log("main"), format!("{PASSWORD}\n644 100:1000\n550 100:1000\n640 100:1000\n"));
+    assert_eq!(vault::requests_from("vault-job").iter().filter(|path| *path == "secret/data/app").count(), 1);
+    until_true("the volume to go", || !pod.folder().exists());
+    assert!(!std::fs::read_to_string("/proc/mounts").unwrap().contains(&pod.uid));
+}
+
+#[test]
+fn a_pod_logs_in_by_jwt_with_its_own_audience_at_another_allowed_address() {
+    let team = team("vault-jwt");
+    let volume = json!({"name": "login", "projected": {"sources": [{"serviceAccountToken": {"audience": "vault", "path": "token"}}]}});
+    let annotations = [
+        (
+            "agent-inject-template-where",
+            "[[ env `NAMESPACE` ]] [[ env `HOST_IP` ]] [[ env `POD_IP` ]] [[ env `PATH` ]][[ (secret `secret/app`).Data.data.password ]]",
+        ),
+        ("agent-template-left-delim-where", "[["),
+        ("agent-template-right-delim-where", "]]"),
+        ("auth-type", "jwt"),
+        ("auth-path", "auth/jwt"),
+        ("agent-service-account-token-volume-name", "login"),
+        ("service", vault::PLAIN_ADDRESS),
+    ];
+    let pod = team.pod("app", &Template::new([idle("app")]).vault(&annotations).spec(json!({"volumes": [volume]})));
+    pod.reaches("app", "running");
+    assert_eq!(
+        pod.exec("app", "cat /vault/secrets/where"),
+        format!("vault-jwt {} {} {PASSWORD}", node::ADDRESS, text(&pod.get()["status"]["podIP"]))
+    );
+}
+
+#[test]
+fn a_changed_secret_reaches_a_running_pod_and_planted_links_lead_nowhere() {
+    let team = team("vault-change");
+    let set = |value: &str| vault::write("secret/data/changing", &json!({"data": {"v": value}}));
+    set("first");
+    let template = r#"{{ with secret "secret/changing" }}{{ .Data.data.v }}{{ end }}"#;
+    let annotations = [
+        ("agent-inject-template-a", template),
+        ("agent-inject-template-b", template),
+        ("agent-inject-file-b", "sub/b"),
+        ("template-static-secret-render-interval", "1s"),
+    ];
+    let pod = team.pod("app", &Template::new([idle("app")]).vault(&annotations));
+    let once = team
+        .pod("once", &Template::new([idle("app")]).vault(&annotations).vault(&[("agent-pre-populate-only", "true")]));
+    [&pod, &once].iter().for_each(|pod| _ = pod.reaches("app", "running"));
+    std::fs::create_dir("/run/precious").unwrap();
+    pod.exec("app", "cd /vault/secrets; rm -r a sub; ln -s /run/precious/a a; ln -s /run/precious sub");
+    set("second");
+    until_true("the new value", || pod.exec("app", "cat /vault/secrets/a || true") == "second");
+    until_true("the report", || {
+        text(&daemon::status_of(&pod)["lastProblem"]).contains("a link or a file stands where a folder should be")
+    });
+    assert_eq!(std::fs::read_dir("/run/precious").unwrap().count(), 0);
+    assert_eq!(file(&once, "a"), b"first");
+    assert!(
+        pod.exec("app", "dd if=/dev/zero of=/vault/secrets/big bs=1M count=64 2>&1 || true").contains("No space left")
+    );
+}
+
+#[test]
+fn a_certificate_matches_its_key() {
+    let team = team("vault-pki");
+    let issue = |function: &str, body: &str| {
+        format!(r#"{{{{ with {function} "pki/issue/any" "common_name=app.test" }}}}{body}{{{{ end }}}}"#)
+    };
+    let split = r#"{{ .Data.Cert }}{{ .Key | writeToFile "/vault/secrets/split.key" "" "" "0400" }}"#;
+    let templates = [
+        issue("secret", "{{ .Data.certificate }}"),
+        issue("secret", "{{ .Data.private_key }}"),
+        issue("pkiCert", split),
+    ];
+    let names = ["agent-inject-template-tls.crt", "agent-inject-template-tls.key", "agent-inject-template-split.crt"];
+    let annotations: Vec<_> = names.into_iter().zip(templates.iter().map(String::as_str)).collect();
+    let pod = team.pod("app", &Template::new([idle("app")]).vault(&annotations));
+    pod.reaches("app", "running");
+    let public =
+        |line: &str, name: String| run(&mut command(line, &[&pod.folder().join("vault/0").join(name)])).unwrap();
+    for pair in ["tls", "split"] {
+        assert_eq!(
+            public("openssl x509 -noout -pubkey -in", format!("{pair}.crt")),
+            public("openssl pkey -pubout -in", format!("{pair}.key"))
+        );
+    }
+}
+
+#[test]
+fn a_lease_is_renewed_then_replaced_and_revoked_at_the_end_where_asked() {
+    let team = team("vault-lease");
+    let database = testkit::vault::database();
+    vault::write("auth/kubernetes/role/brief", &vault::role(json!({"token_ttl": "9s"})));
+    let template = format!(r#"{{{{ with secret "{database}" }}}}{{{{ .LeaseID }}}}{{{{ end }}}}"#);
+    let leased = Template::new([idle("app")])
+        .vault(&[("agent-inject-template-lease", &template), ("agent-inject-token", "true")]);
+    let pod = team.pod(
+        "revoked",
+        &leased.clone().vault(&[("role", "brief"), ("agent-revoke-on-shutdown", "true"), ("agent-revoke-grace", "0")]),
+    );
+    let unrevoked = team.pod("unrevoked", &leased);
+    [&pod, &unrevoked].iter().for_each(|pod| _ = pod.reaches("app", "running"));
+    let read = |pod: &Pod, name| String::from_utf8(file(pod, name)).unwrap();
+    let lookup = |id: &str| vault::call("PUT", "sys/leases/lookup", &json!({"lease_id": id}));
+    let token_works = |token: &str| vault::call("POST", "auth/token/lookup", &json!({"token": token})).0 == 200;
+    let (first, token, other_token) = (read(&pod, "lease"), read(&pod, "token"), read(&unrevoked, "token"));
+    assert!(first != read(&unrevoked, "lease") && token != other_token, "pods share nothing");
+    until_true("a renewal", || !lookup(&first).1["data"]["last_renewal"].is_null());
+    let second =
+        until("a new lease, at the first one's maximum", || Some(read(&pod, "lease")).filter(|lease| *lease != first));
+    assert!(read(&pod, "token") == token && token_works(&token), "the token outlives its own 9 s");
+
+    team.delete("pods", Some(1));
+    until_true("both pods' files to go", || !pod.folder().exists() && !unrevoked.folder().exists());
+    assert_eq!([token_works(&token), token_works(&other_token)], [false, true]);
+    until_true("the lease to go with its token", || lookup(&second).0 != 200);
+}
+
+#[test]
+fn each_failure_names_its_cause_leaks_nothing_and_harms_no_other_pod() {
+    let team = team("vault-errors");
+    let with_password = |body: &str| format!(r#"{{{{ $p := (secret "secret/app").Data.data.password }}}}{body}"#);
+    let doubling = r#"{{ range 40 }}{{ $p = print $p $p }}{{ end }}"#;
+    let cases = [
+        ("role", "role", "nobody".to_owned(), "with the role \"nobody\": Vault said 400: invalid role name"),
+        ("denied", "agent-inject-secret-x", "secret/denied".into(), "cannot get secret/denied: Vault said 403"),
+        (
+            "missing",
+            "agent-inject-secret-x",
+            "secret/none".into(),
+            "cannot get secret/none: Vault said 404: no secret exists",
+        ),
+        ("syntax", "agent-inject-template-x", "{{ with secret }".into(), "agent-inject-template-x: it does not parse"),
+        (
+            "function",
+            "agent-inject-template-x",
+            r#"{{ file "/etc/passwd" }}"#.into(),
+            "the function file is not supported",
+        ),
+        (
+            "leak",
+            "agent-inject-template-x",
+            with_password(r#"{{ secret (print "secret/" $p) }}"#),
+            "cannot get secret/<redacted>",
+        ),
+        (
+            "escape",
+            "agent-inject-template-x",
+            with_password(r#"{{ writeToFile "/run/x" "" "" "0644" $p }}"#),
+            "may write only inside /vault/secrets",
+        ),
+        (
+            "login",
+            "agent-inject-template-x",
+            r#"{{ secret "auth/cert/login" "name=x" }}"#.into(),
+            "a template may not log in",
+        ),
+        (
+            "time",
+            "agent-inject-template-x",
+            format!("{{{{ range 9999999 }}}}{{{{ $_ := toUpper `{}` }}}}{{{{ end }}}}", "x".repeat(1000)),
+            "went over the limit of",
+        ),
+        ("memory", "agent-inject-template-x", with_password(doubling), "64 MiB of memory"),
+        (
+            "output",
+            "agent-inject-template-x",
+            format!("{{{{ range 9999 }}}}{}{{{{ end }}}}", "x".repeat(1000)),
+            "4194304 bytes of output",
+        ),
+        (
+            "requests",
+            "agent-inject-template-x",
+            r#"{{ range 200 }}{{ secrets (print "kv1/" .) }}{{ end }}"#.into(),
+            "more than 128 requests",
+        ),
+        (
+            "command",
+            "agent-inject-command-password",
+            "touch /run/x".into(),
+            "agent-inject-command-password: Bookend runs no commands",
+        ),
+        ("address", "service", "http://192.0.2.2".into(), "not in vault.allowedAddresses"),
+    ];
+    let template = Template::new([shell("main", "cat /vault/secrets/password")]).vault(&[PASSWORD_FILE]);
+    let pods =
+        cases.map(|(name, key, value, cause)| (team.pod(name, &template.clone().vault(&[(key, &value)])), cause));
+    assert_eq!(team.pod("sound", &template).output("main"), PASSWORD);
+    for (pod, cause) in pods {
+        pod.event(cause);
+        assert!(
+            !pod.events().concat().contains(PASSWORD) && pod.status("main")["state"]["waiting"].is_object(),
+            "{}",
+            pod.name
+        );
+    }
+    assert!(
+        !std::fs::read_to_string(daemon::LOG).unwrap().contains(PASSWORD)
+            && !daemon::status().to_string().contains(PASSWORD)
+    );
+    assert!(!std::path::Path::new("/run/x").exists());
+}

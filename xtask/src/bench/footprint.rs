@@ -1,0 +1,95 @@
+//! Memory, processor time, latency and API traffic, at 20 pods and at 200.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use anyhow::Result;
+use testkit::api::{self, Namespace, text};
+use testkit::daemon::{self, Daemon, Gate, metric, resident};
+use testkit::node::METADATA_ADDRESS;
+use testkit::pod::{Template, idle};
+use testkit::server::Client;
+use testkit::{in_parallel, pause, vault};
+
+use super::starts::with_agent;
+use super::statistics::{interval, quantile};
+
+/// Long enough to hold two of the daemon's periodic passes.
+const IDLE_SECONDS: f64 = 60.0;
+
+/// The processor seconds of the daemon's threads, and of the renderers that it has waited for.
+fn cpu(daemon: &Daemon) -> Result<(f64, f64)> {
+    let own = nix::time::clock_gettime(nix::time::clock_getcpuclockid(daemon.pid())?)?;
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", daemon.pid()))?;
+    let ticks: f64 = stat.split(' ').skip(15).take(2).filter_map(|field| field.parse::<f64>().ok()).sum();
+    Ok((std::time::Duration::from(own).as_secs_f64(), ticks / 100.0))
+}
+
+pub fn run(team: &Namespace, daemon: &Daemon, gate: &Gate) -> Result<()> {
+    pause(2.0);
+    let (empty, earlier_calls) = (resident(daemon.pid()), api::calls_by_bookend().len());
+    println!("No pods: {empty:.1} MB");
+    let template = Template::new([idle("app")]).azure().account("app").vault(&[vault::PASSWORD_FILE]);
+    for numbers in [0..20, 20..200] {
+        let (before, added, pods) = (cpu(daemon)?, numbers.len() as f64, numbers.end);
+        in_parallel(4, numbers, |n| team.pod(&format!("n{n}"), &template).reaches("app", "running"));
+        pause(3.0);
+        let started = cpu(daemon)?;
+        pause(IDLE_SECONDS);
+        let (memory, idle) = (resident(daemon.pid()), (cpu(daemon)?.0 - started.0) / IDLE_SECONDS * 1e3);
+        let each = (started.0 + started.1 - before.0 - before.1) / added * 1e3;
+        println!(
+            "{pods} pods: {memory:.1} MB ({:.0} kB a pod), idle {idle:.2} millicores, {each:.1} ms of CPU for each pod added",
+            (memory - empty) * 1e3 / pods as f64
+        );
+    }
+    println!("The gate: {:.1} MB", resident(gate.pid()));
+    let count =
+        |bucket: &str| metric("bookend_create_container_seconds_bucket", &format!("le=\"{bucket}\",prepared=\"true\""));
+    let within =
+        ["0.0001", "0.00025", "0.0005", "0.001", "+Inf"].map(|bucket| format!("{} within {bucket} s", count(bucket)));
+    println!(
+        "CreateContainer for a prepared pod: {}; refusals: {}",
+        within.join(", "),
+        metric("bookend_refused_total", "").abs()
+    );
+    let mut calls = BTreeMap::<_, usize>::new();
+    for call in api::calls_by_bookend().iter().skip(earlier_calls).filter(|call| call["stage"] == "ResponseComplete") {
+        let object = &call["objectRef"];
+        *calls
+            .entry(format!(
+                "{} {}/{} {}",
+                text(&call["verb"]),
+                text(&object["resource"]),
+                text(&object["subresource"]),
+                call["responseStatus"]["code"]
+            ))
+            .or_default() += 1;
+    }
+    println!("API calls for 200 pods, besides the watch: {calls:?}");
+
+    let latencies =
+        team.pod("endpoint", &Template::new([idle("app")]).endpoint().account("app")).in_network("app", || {
+            let mut client = Client::connect(METADATA_ADDRESS)?;
+            let each = (0..3001).map(|_| {
+                pause(0.002);
+                let began = Instant::now();
+                anyhow::ensure!(client.get("/metadata/identity/oauth2/token?resource=r", "")?.status == 200);
+                Ok(began.elapsed().as_secs_f64() * 1e3)
+            });
+            each.collect::<Result<Vec<_>>>()
+        })?;
+    let at = |share| interval([&latencies[1..]], |[set]| quantile(set, share));
+    println!("Cached metadata token beside 200 pods, ms: median {}, p99 {}", at(0.5), at(0.99));
+
+    let agent = team.pod("agent", &with_agent()).pid("vault-agent");
+    pause(5.0);
+    let status = std::fs::read_to_string(format!("/proc/{agent}/status"))?;
+    let private = status.lines().find(|line| line.starts_with("RssAnon")).unwrap_or_default().split_whitespace().nth(1);
+    println!(
+        "One vault agent: {:.1} MB, of which {} kB is not shared with other agents",
+        daemon::resident(agent),
+        private.unwrap_or("?")
+    );
+    Ok(())
+}

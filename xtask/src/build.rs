@@ -1,0 +1,94 @@
+//! Builds the programs and images that tests and releases use.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use testkit::{command, image, root};
+
+const MOST_IMAGE_BYTES: u64 = 15_000_000;
+
+pub fn target() -> PathBuf {
+    std::env::var_os("CARGO_TARGET_DIR").map_or_else(|| root().join("target"), |dir| root().join(dir))
+}
+
+/// Cargo, without the variables that it set for this program: build scripts watch them, and would run again.
+pub fn cargo(words: &str) -> Command {
+    let mut cargo = command(&format!("cargo {words}"), &[]);
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            cargo.env_remove(name);
+        }
+    }
+    cargo.current_dir(root());
+    cargo
+}
+
+/// Runs a command with its output on the terminal.
+pub fn shown(command: &mut Command) -> Result<()> {
+    ensure!(
+        command.status().with_context(|| format!("cannot run {:?}", command.get_program()))?.success(),
+        "{command:?} failed"
+    );
+    Ok(())
+}
+
+/// Runs a build, and gives the programs that it made, by their names.
+pub fn programs(words: &str, compiler_flags: &str) -> Result<Vec<(String, PathBuf)>> {
+    let mut build = cargo(&format!("{words} --locked --message-format=json-render-diagnostics {compiler_flags}"));
+    let output = build.stderr(Stdio::inherit()).output()?;
+    ensure!(output.status.success(), "cargo {words} failed");
+    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().flatten();
+    Ok(messages
+        .filter_map(|m| Some((m["target"]["name"].as_str()?.into(), m["executable"].as_str()?.into())))
+        .collect())
+}
+
+/// A program that needs no library at run time. It is copied, so that later builds leave it alone.
+pub fn static_program(package: &str, release: bool) -> Result<PathBuf> {
+    let profile = if release { "release" } else { "dev" };
+    let built = programs(
+        &format!("rustc -p {package} --bin {package} --profile {profile}"),
+        "-- -C target-feature=+crt-static",
+    )?;
+    let copy = target().join("static").join(profile).join(package);
+    std::fs::create_dir_all(copy.parent().context("no parent")?)?;
+    let _ = std::fs::remove_file(&copy);
+    std::fs::copy(&built.last().context("cargo built no program")?.1, &copy)?;
+    let size = copy.metadata()?.len();
+    ensure!(
+        !release || size < MOST_IMAGE_BYTES,
+        "{package} is {size} bytes, and its image has to stay under {MOST_IMAGE_BYTES}"
+    );
+    Ok(copy)
+}
+
+pub fn image(name: &str, output: &Path) -> Result<()> {
+    let program = static_program("bookend", true)?;
+    image::write_bookend(output, name, &program).with_context(|| format!("cannot write {}", output.display()))?;
+    let megabytes = |path: &Path| Ok::<_, std::io::Error>(path.metadata()?.len() as f64 / 1e6);
+    println!("{}: {name}, {:.1} MB ({:.1} MB unpacked)", output.display(), megabytes(output)?, megabytes(&program)?);
+    Ok(())
+}
+
+/// The two ways to install from source. The suite `install` runs what they make.
+pub fn installs() -> Result<PathBuf> {
+    let (target, outside) = (target(), std::env::temp_dir().join(format!("bookend-package-{}", std::process::id())));
+    shown(&mut cargo("package -p bookend --locked --allow-dirty --no-verify --quiet"))?;
+    let name = concat!("bookend-", env!("CARGO_PKG_VERSION"));
+    std::fs::create_dir_all(&outside)?;
+    testkit::run(&mut command("tar -xf", &[&target.join(format!("package/{name}.crate")), &"-C", &outside]))?;
+    let sources = [
+        ("git", format!("--git=file://{}", root().display())),
+        ("package", format!("--path={}", outside.join(name).display())),
+    ];
+    let installed = sources.iter().try_for_each(|(kind, source)| {
+        // Unoptimised and with the dependencies that are built already, since it is the source that is under test.
+        let mut install = cargo("install bookend --locked --debug --force --quiet");
+        install.arg(source).arg("--root").arg(target.join("installed").join(kind)).arg("--target-dir").arg(&target);
+        shown(install.current_dir(&outside)).with_context(|| format!("cannot install from the {kind}"))
+    });
+    std::fs::remove_dir_all(outside)?;
+    installed.map(|()| target.join("installed"))
+}

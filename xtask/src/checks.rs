@@ -1,0 +1,109 @@
+//! Everything that `cargo xtask test` checks without a node.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use testkit::{root, run, tools};
+
+use crate::build::{self, cargo, shown};
+
+const PRESETS: [&str; 3] = ["aks", "eks", "kubeadm"];
+
+fn tool(folder: &Path, words: &str) -> Command {
+    let (program, arguments) = words.split_once(' ').unwrap_or((words, ""));
+    let mut command = Command::new(folder.join("bin").join(program));
+    command.args(arguments.split_whitespace()).current_dir(root());
+    command
+}
+
+pub fn all() -> Result<()> {
+    let (node, linters, python) = (tools::node_programs()?, tools::linters()?, tools::python()?);
+    let mut fuzz_clippy = cargo("clippy --manifest-path fuzz/Cargo.toml --locked --all-targets -- -D warnings");
+    fuzz_clippy.env("CARGO_TARGET_DIR", build::target());
+    let steps = [
+        cargo("fmt --all --check"),
+        cargo("fmt --manifest-path fuzz/Cargo.toml --check"),
+        cargo("clippy --workspace --locked --all-targets -- -D warnings"),
+        fuzz_clippy,
+        tool(&linters, "cargo-deny check licenses sources"),
+        tool(&linters, "shellcheck .ci/run"),
+        tool(&linters, "actionlint"),
+        tool(&linters, "promtool test rules daemonset/alerts-test.yaml"),
+        tool(&python, "ruff check --no-cache tests/node/sdk_client.py"),
+        tool(&python, "mypy --strict --cache-dir=/dev/null tests/node/sdk_client.py"),
+        tool(&node, "helm lint --quiet --strict daemonset/chart"),
+        cargo("test --locked"),
+    ];
+    for mut step in steps {
+        println!("running {:?} {:?}", step.get_program(), step.get_args().collect::<Vec<_>>());
+        shown(&mut step)?;
+    }
+    manifests(false)?;
+    chart_rights()
+}
+
+fn render(arguments: &str) -> Result<String> {
+    run(&mut tool(
+        &tools::node_programs()?,
+        &format!("helm template bookend daemonset/chart -n bookend --no-hooks {arguments}"),
+    ))
+}
+
+/// Writes the plain manifests, or checks that they are what the chart gives.
+pub fn manifests(write: bool) -> Result<()> {
+    for preset in PRESETS {
+        // For 1.33, which gives the one more right that older clusters need.
+        let rendered = render(&format!("--kube-version 1.33.0 -f daemonset/chart/values-{preset}.yaml"))?;
+        let namespace = "apiVersion: v1\nkind: Namespace\nmetadata:\n  name: bookend\n";
+        let want = format!(
+            "# Rendered from the chart by `cargo xtask manifests`. Set the image before you apply it.\n{namespace}{rendered}"
+        );
+        let path = root().join(format!("daemonset/manifests/{preset}.yaml"));
+        if write {
+            fs::write(&path, &want)?;
+        }
+        ensure!(
+            fs::read_to_string(&path).is_ok_and(|found| found == want),
+            "{} is out of step: run `cargo xtask manifests`",
+            path.display()
+        );
+    }
+    Ok(())
+}
+
+/// The chart asks for no more than its values need.
+fn chart_rights() -> Result<()> {
+    let irsa_only = "--set config.sidecars.enabled=false,config.azure.enabled=false";
+    for (arguments, present, absent) in [
+        ("--kube-version 1.33.5-eks-1", "bookend-read-accounts", "SETUID"),
+        ("--kube-version 1.34.0", "mode: observe", "bookend-read-accounts"),
+        ("--kube-version 1.34.0 -f daemonset/chart/values-aks.yaml", "NET_ADMIN", "sts.amazonaws.com"),
+        ("--kube-version 1.34.0 --set config.vault.address=https://v,metadataEndpoint=false", "SETUID", "NET_ADMIN"),
+        (&format!("--kube-version 1.34.0 {irsa_only}"), "CHOWN", "SYS_"),
+        (&format!("--kube-version 1.34.0 {irsa_only},config.aws.audience=own"), "resources: [\"own\"]", "hostPID"),
+        ("--kube-version 1.34.0 --set rbac.serviceAccountNames={app}", "resourceNames: [\"app\"]", "containerPort"),
+        (
+            "--kube-version 1.34.0 --set metrics.podMonitor=true,metrics.prometheusRule=true",
+            "BookendNotReady",
+            "privileged",
+        ),
+    ] {
+        let rendered = render(arguments)?;
+        ensure!(
+            rendered.contains(present) && !rendered.contains(absent),
+            "with {arguments}, the chart should have {present} and no {absent}"
+        );
+    }
+    ensure!(
+        render("--kube-version 1.34.0 --set config.mod=enforce").is_err(),
+        "the schema lets a misspelt key through"
+    );
+    let chart = fs::read_to_string(root().join("daemonset/chart/Chart.yaml"))?;
+    ensure!(
+        chart.contains(concat!("appVersion: ", env!("CARGO_PKG_VERSION"))),
+        "the chart's appVersion is not the crate's version"
+    );
+    Ok(())
+}
