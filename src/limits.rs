@@ -27,6 +27,8 @@ pub const VAULT_VOLUME_INODES: usize = 4096;
 pub const RENDER_CPU_SECONDS: u64 = 2;
 /// Clock time for one run of the renderer.
 pub const RENDER_TIME: Duration = Duration::from_secs(10);
+/// Seconds of the renderers' time that one pod gets each second, and at once.
+pub const RENDER_SHARE: (f64, f64) = (0.1, 20.0);
 /// The renderer's memory.
 pub const RENDER_MEMORY_BYTES: u64 = 64 << 20;
 /// The shortest time between two reads of one secret.

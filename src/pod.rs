@@ -22,8 +22,13 @@ macro_rules! objects {
         $(#[$doc])*
         #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
         #[serde(default, rename_all = "camelCase")]
-        pub struct $name { $($(#[$meta])* #[serde(skip_serializing_if = "is_default")] pub $field: $type),* }
+        pub struct $name { $($(#[$meta])* #[serde(deserialize_with = "or_default", skip_serializing_if = "is_default")] pub $field: $type),* }
     )*};
+}
+
+/// The API server writes some empty lists as null.
+fn or_default<'de, D: serde::Deserializer<'de>, T: Default + Deserialize<'de>>(from: D) -> Result<T, D::Error> {
+    Option::deserialize(from).map(Option::unwrap_or_default)
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -205,6 +210,12 @@ spec: {containers: [{name: a, args: [hunter2], env: [{name: PASSWORD, value: hun
         let stored = serde_json::to_string(&pod).unwrap();
         assert!(!stored.contains("hunter2"));
         assert!(serde_json::from_str::<Pod>(&stored).unwrap().spec.containers[0].sets("PASSWORD"));
+    }
+
+    #[test]
+    fn null_is_empty() {
+        let json = r#"{"spec": {"containers": null, "volumes": [{"name": "v", "projected": {"sources": null}}]}}"#;
+        assert_eq!(serde_json::from_str::<Pod>(json).unwrap().spec.volumes[0].name, "v");
     }
 
     #[test]

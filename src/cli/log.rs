@@ -26,6 +26,7 @@ const OLD_FILES: u32 = 4;
 static DROPPED: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Arguments {
     #[arg(long, value_name = "FORMAT", default_value = "text")]
     log_format: Format,

@@ -190,6 +190,17 @@ impl Cri {
         }))
     }
 
+    /// Whether the container was created without this annotation in its runtime spec, where NRI plugins put theirs.
+    pub async fn lacks_annotation(&self, id: &str, key: &str) -> Result<bool> {
+        let info = self
+            .status(id, true)
+            .await?
+            .and_then(|status| serde_json::from_str::<serde_json::Value>(status.info.get("info")?).ok());
+        Ok(info.is_some_and(|info| {
+            info["runtimeSpec"]["annotations"].as_object().is_some_and(|all| !all.contains_key(key))
+        }))
+    }
+
     /// The image's `STOPSIGNAL`, as its author wrote it.
     pub async fn stop_signal(&self, image: &str) -> Result<Option<String>> {
         let request = wire::ImageStatusRequest { image: wire::ImageSpec { image: image.into() }, verbose: true };

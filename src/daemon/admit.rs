@@ -38,6 +38,7 @@ impl Slot {
         match progress {
             Progress::Mounted => (self.mounted, self.trouble) = (true, None),
             Progress::Ready(expires) => (self.ready, self.expires, self.trouble) = (true, expires, None),
+            Progress::Partly(expires, why) => (self.ready, self.expires, self.trouble) = (true, expires, Some(why)),
             Progress::Trouble(why) => self.trouble = Some(why),
             Progress::Endpoint(sandbox, result) => self.endpoint = Some((sandbox, result)),
         }
@@ -47,10 +48,13 @@ impl Slot {
         self.ready
     }
 
-    /// Whether a container of this name should have been given something.
+    /// Whether a container of this name should have been given something, or refused.
     pub fn owes(&self, container: &str) -> bool {
-        self.fixed
-            && self.plan.as_deref().and_then(Plan::grant).is_some_and(|grant| grant.containers.contains_key(container))
+        match self.plan.as_deref() {
+            Some(Plan::Grant(grant)) => self.fixed && grant.containers.contains_key(container),
+            Some(Plan::Refuse(_)) => true,
+            Some(Plan::Nothing(_)) | None => false,
+        }
     }
 
     /// `need` is what the runtime's own view of the pod suggests, and counts only while there is no plan.
@@ -135,6 +139,10 @@ mod tests {
             (slot(false, []), "Pending Pending Nothing"),
             (slot(false, [Progress::Mounted, trouble()]), "Inject Failing Nothing"),
             (slot(false, [ready(200), trouble()]), "Inject Inject Nothing"),
+            (
+                slot(false, [ready(50), Progress::Partly(Some(Moment(200)), "one is gone".into())]),
+                "Inject Inject Nothing",
+            ),
             (slot(false, [ready(50), trouble()]), "Failing Failing Nothing"),
             (slot(true, [ready(200), endpoint("old", Ok(()))]), "Pending Pending Pending"),
             (slot(true, [ready(200), endpoint("new", Err("no".into()))]), "Failing Failing Failing"),

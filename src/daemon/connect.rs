@@ -10,8 +10,8 @@ use anyhow::Result;
 use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep};
 
-use super::Node;
 use super::plugin::Handler;
+use super::{Node, Phase};
 use crate::nri;
 use crate::time::Backoff;
 
@@ -56,7 +56,11 @@ async fn session(node: Arc<Node>) -> anyhow::Error {
 
 async fn quiet_moment(node: &Node) {
     let began = Instant::now();
-    while !node.pods.is_listed() && node.api.borrow().is_ok() && began.elapsed() < FIRST_LIST {
+    // While another daemon serves, waiting costs nothing.
+    let patient = || {
+        node.phase() == Phase::Standby && node.lead.another_serves() && began.elapsed() < node.config().nri.quiet_wait.0
+    };
+    while !node.pods.is_listed() && (patient() || (node.api.borrow().is_ok() && began.elapsed() < FIRST_LIST)) {
         sleep(Duration::from_millis(10)).await;
     }
     let mut told = false;

@@ -1,6 +1,7 @@
 //! The daemon: one task for each pod, fed by the pod watch and by NRI.
 
 mod admit;
+mod bare;
 mod connect;
 mod http;
 mod lead;

@@ -30,30 +30,27 @@ pub struct Handler {
 struct Request<'a> {
     pod: &'a Sandbox,
     container: &'a Container,
-    policy: Policy,
+    mode: Mode,
+    /// By provider. They count only while there is no plan.
+    needs: [Need; 3],
     /// `namespace/name`.
     name: String,
 }
 
 impl Request<'_> {
     fn step<'s>(&self, state: &'s State, provider: Provider) -> (Step<'s>, Need) {
-        let need = if self.policy.mode == Mode::Drain {
-            Need::No
-        } else {
-            self.policy.need(provider, self.pod, self.container)
-        };
-        let slot = state.slot(provider);
+        let (slot, need) = (state.slot(provider), self.needs[provider as usize]);
         match slot.step(&self.container.name, &self.pod.id, need, Moment::now()) {
-            // The plan is from before a change of mode, and has no files yet.
-            Step::Inject(..) if !slot.fixed && self.policy.mode != Mode::Observe => {
-                (Step::Pending("the mode has just changed"), need)
+            // The plan is not stored yet, so it has no files.
+            Step::Inject(..) if !slot.fixed && self.mode != Mode::Observe => {
+                (slot.trouble.as_deref().map_or(Step::Pending("its files are not ready yet"), Step::Failing), need)
             }
             step => (step, need),
         }
     }
 
     fn observes(&self, state: &State, provider: Provider) -> bool {
-        self.policy.mode == Mode::Observe && !state.slot(provider).fixed
+        self.mode == Mode::Observe && !state.slot(provider).fixed
     }
 
     fn is_first_start(&self) -> bool {
@@ -75,6 +72,18 @@ impl Handler {
         handle.network.send_if_modified(|known| std::mem::replace(known, network.clone()) != network);
         task::ensure(&self.node, &handle);
         handle
+    }
+
+    fn request<'a>(&self, pod: &'a Sandbox, container: &'a Container, handle: &Handle) -> Request<'a> {
+        let policy = Policy::of(&self.node.config());
+        let is_new = || !self.node.store.folder(&pod.uid).is_ok_and(|folder| folder.exists());
+        // Where we have the pod's spec, the plan is what says whether a webhook has served it.
+        let by_name = handle.pod().map(|_| Container { name: container.name.clone(), ..Container::default() });
+        let needs = match policy.mode {
+            Mode::Drain if is_new() => [Need::No; 3],
+            _ => Provider::ALL.map(|provider| policy.need(provider, pod, by_name.as_ref().unwrap_or(container))),
+        };
+        Request { pod, container, mode: policy.mode, needs, name: format!("{}/{}", pod.namespace, pod.name) }
     }
 
     /// Waits a little for work in flight, and never for something that is failing already. Says whether there was none.
@@ -134,7 +143,7 @@ impl Handler {
         }
         let ahead = held_behind(&state.held, handle.pod().as_deref(), container);
         if let Some(ahead) =
-            ahead.filter(|_| refusals.is_empty() && request.is_first_start() && request.policy.mode != Mode::Observe)
+            ahead.filter(|_| refusals.is_empty() && request.is_first_start() && request.mode != Mode::Observe)
         {
             refusals.push(("order", "order", format!("{ahead} comes first in the pod, and is still waiting")));
         }
@@ -220,10 +229,14 @@ impl nri::Plugin for Handler {
             self.handle(pod).state.send_modify(|state| {
                 state.unseen.retain(|id, _| containers.iter().any(|container| container.id == *id));
                 state.unseen.append(&mut unseen);
-                state.held.retain(|name| containers.iter().all(|container| container.name != *name));
             });
         }
-        self.node.pods.all().iter().for_each(|handle| handle.wake.notify_one());
+        for handle in self.node.pods.all() {
+            // A container that was held may have run and ended while we were away.
+            handle.state.send_modify(|state| state.held.clear());
+            handle.wake.notify_one();
+            handle.resynchronized.notify_one();
+        }
         self.node.nri.send_modify(|health| *health = Ok(format!("connected to {runtime}")));
         self.node.announce();
         tracing::info!(runtime, containers = containers.len(), "connected to NRI");
@@ -243,12 +256,7 @@ impl nri::Plugin for Handler {
         if handle.pod().is_some_and(|known| known.container(&container.name).is_none()) {
             return Ok(seen());
         }
-        let request = Request {
-            pod,
-            container,
-            policy: Policy::of(&self.node.config()),
-            name: format!("{}/{}", pod.namespace, pod.name),
-        };
+        let request = self.request(pod, container, &handle);
         let prepared = self.settle(&request, &handle, timeout).await;
         let decision = self.decide(&request, &handle, &handle.state.borrow());
         handle.state.send_modify(|state| match &decision {

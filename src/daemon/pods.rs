@@ -45,12 +45,9 @@ impl State {
         &mut self.slots[provider as usize]
     }
 
-    /// The unseen containers that should have been given something: their ids, their names and what they lack.
-    pub fn bare(&self) -> impl Iterator<Item = (&str, &str, Provider)> {
-        self.unseen.iter().flat_map(move |(id, name)| {
-            let lacking = Provider::ALL.into_iter().filter(move |provider| self.slot(*provider).owes(name));
-            lacking.map(move |provider| (id.as_str(), name.as_str(), provider))
-        })
+    /// The names of the running containers that lack something.
+    pub fn bare(&self) -> Vec<String> {
+        self.unseen.values().filter(|name| self.slots.iter().any(|slot| slot.owes(name))).cloned().collect()
     }
 }
 
@@ -62,6 +59,8 @@ pub struct Handle {
     pub network: watch::Sender<Option<Network>>,
     /// A container may have started or stopped.
     pub wake: Notify,
+    /// NRI is connected anew, so containers may have come and gone unseen.
+    pub resynchronized: Notify,
     /// The ids of containers that NRI says have stopped. CRI may not agree yet.
     pub exiting: Mutex<Vec<String>>,
     pub has_task: AtomicBool,

@@ -77,7 +77,8 @@ impl Part<'_> {
 
     fn report(&self, progress: Progress) {
         let (provider, handle) = (self.provider, self.handle);
-        if let Progress::Trouble(reason) | Progress::Endpoint(_, Err(reason)) = &progress {
+        if let Progress::Trouble(reason) | Progress::Partly(_, reason) | Progress::Endpoint(_, Err(reason)) = &progress
+        {
             self.node.metrics.failed(&handle.pod().unwrap_or_default().metadata.namespace, provider.name());
             let known = |state: &super::pods::State| {
                 let slot = state.slot(provider);
@@ -137,7 +138,7 @@ impl Part<'_> {
             let save = || std::future::ready(self.folder.save(provider.name(), &plan));
             match *plan {
                 Plan::Grant(_) if config.mode != Mode::Observe => {
-                    self.withdraw();
+                    self.publish(&plan, false);
                     Retry::new(WAITING).until_ok(&report, save).await;
                     return plan;
                 }

@@ -15,6 +15,8 @@ const POLL: Duration = Duration::from_secs(1);
 /// and an empty file is valid.
 const STEADY: Duration = Duration::from_millis(250);
 const GATE_CHECK: Duration = Duration::from_secs(5);
+/// A daemon that runs this long after an uninstall switched the gate off belongs to a new install.
+const UNINSTALL_OVER: Duration = Duration::from_secs(900);
 
 pub async fn follow(node: &Node) -> Infallible {
     let Some(path) = &node.options.config_file else { return std::future::pending().await };
@@ -60,6 +62,8 @@ pub async fn guide_gate(node: &Node) -> Infallible {
             }
             (failing, saved) = (result.is_err(), result.ok().map(|()| policy));
         }
+        // A failure shows as a gate that is still off.
+        let _ = node.gate.reinstate(UNINSTALL_OVER);
         let state = node.gate.state();
         if std::mem::replace(&mut last, state) != state && state == State::Dead {
             tracing::error!(

@@ -82,15 +82,13 @@ impl Node {
 
 fn pod_status(handle: &Handle) -> Option<PodStatus> {
     let (pod, state) = (handle.pod()?, handle.state.borrow());
-    let mut bare: Vec<_> = state.bare().map(|(_, name, _)| name.to_owned()).collect();
-    bare.dedup();
     Some(PodStatus {
         namespace: pod.metadata.namespace.clone(),
         name: pod.metadata.name.clone(),
         uid: handle.uid.clone(),
         identity: Provider::ALL.map(|provider| identity(provider, state.slot(provider))).into(),
         sidecars: state.sidecars.clone(),
-        bare,
+        bare: state.bare(),
         last_problem: state.last_problem.clone(),
     })
 }

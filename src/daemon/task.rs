@@ -1,6 +1,5 @@
 //! The life of a pod's task, and the periodic pass that makes up for lost events.
 
-use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -9,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::pods::{Handle, Spec};
-use super::{Node, Phase, provide, stopper};
+use super::{Node, Phase, bare, provide, stopper};
 use crate::config::Mode;
 use crate::identity::keep::Progress;
 use crate::identity::{Plan, Provider};
@@ -89,7 +88,7 @@ async fn serve(node: &Arc<Node>, handle: &Handle, folder: &Folder) -> Infallible
         never = provide(Provider::Aws) => never,
         never = provide(Provider::Vault) => never,
         never = stopper::run(node, handle, folder) => never,
-        never = report_bare(node, handle) => never,
+        never = bare::report(node, handle) => never,
     }
 }
 
@@ -104,23 +103,6 @@ async fn record(node: &Node, handle: &Handle, folder: &Folder) -> Infallible {
             tracing::warn!(pod = handle.name(), reason = format!("{error:#}"), "cannot store the pod's spec");
         }
         tokio::select! { _ = specs.changed() => {}, _ = configs.changed() => {} }
-    }
-}
-
-/// Reports containers that started without what they should have had. They are never stopped: they may be doing well.
-async fn report_bare(node: &Node, handle: &Handle) -> Infallible {
-    let (mut states, mut reported) = (handle.state.subscribe(), BTreeSet::new());
-    loop {
-        let bare: BTreeSet<_> =
-            states.borrow_and_update().bare().map(|(id, name, p)| (id.to_owned(), name.to_owned(), p)).collect();
-        for (_, container, provider) in bare.difference(&reported) {
-            let reason = "it started before Bookend could decide on it; delete the pod to give it its identity";
-            tracing::error!(pod = handle.name(), container, %provider, reason, "running without its identity");
-            node.metrics.bare(&handle.pod().unwrap_or_default().metadata.namespace, provider.name(), "missed");
-            handle.problem(&format!("{container} is running without its {provider} identity: {reason}"));
-        }
-        reported = bare;
-        let _ = states.changed().await;
     }
 }
 

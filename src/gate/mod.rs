@@ -81,13 +81,21 @@ impl Files {
     /// Switches the gate off for an uninstall.
     pub fn retire(&self) -> io::Result<()> {
         fs::create_dir_all(&self.0)?;
-        if self.off_switch().exists() { Ok(()) } else { fs::write(self.off_switch(), UNINSTALLED) }
+        match fs::read_to_string(self.off_switch()) {
+            Ok(text) if text != UNINSTALLED => Ok(()),
+            _ => fs::write(self.off_switch(), UNINSTALLED),
+        }
     }
 
-    /// Undoes `retire`, and leaves alone a switch that a person made.
-    pub fn reinstate(&self) -> io::Result<()> {
+    /// Undoes a `retire` that is at least this old, and leaves alone a switch that a person made.
+    pub fn reinstate(&self, age: Duration) -> io::Result<()> {
+        let old = || {
+            fs::metadata(self.off_switch())
+                .and_then(|file| file.modified())
+                .is_ok_and(|at| at.elapsed().unwrap_or_default() >= age)
+        };
         match fs::read_to_string(self.off_switch()) {
-            Ok(text) if text == UNINSTALLED => fs::remove_file(self.off_switch()),
+            Ok(text) if text == UNINSTALLED && old() => fs::remove_file(self.off_switch()),
             _ => Ok(()),
         }
     }

@@ -50,13 +50,14 @@ pub fn is_exempt(pod: &Sandbox) -> bool {
         || is_on(&pod.labels, OWN_POD)
 }
 
+/// A variable alone may come from the image, and proves nothing without the token's mount.
 fn served_by_webhook(provider: Provider, pod: &Sandbox, container: &Container) -> bool {
     match provider {
-        Provider::Azure => container.has_variable(azure::TOKEN_VARIABLE),
+        Provider::Azure => container.has_mounted_file(azure::TOKEN_VARIABLE),
         Provider::Aws => {
-            container.has_variable(aws::TOKEN_VARIABLE)
+            container.has_mounted_file(aws::TOKEN_VARIABLE)
                 || pod.labels.contains_key(aws::POD_IDENTITY_LABEL)
-                || container.has_variable("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE")
+                || container.has_mounted_file("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE")
         }
         Provider::Vault => pod.annotations.get(vault::STATUS).is_some_and(|status| status == "injected"),
     }
@@ -128,11 +129,12 @@ mod tests {
             (none, vault, "", Some(Provider::Vault)),
             (none, "labels: {bookend.dev/identity: 'true'}", "", Some(Provider::Azure)),
             (on, "", "", Some(Provider::Aws)),
+            (on, azure, "AZURE_FEDERATED_TOKEN_FILE=/unmounted", Some(Provider::Azure)),
             (on, "namespace: kube-system", "", None),
             (
                 on,
                 "namespace: kube-system, labels: {bookend.dev/identity: 'true'}",
-                "AZURE_FEDERATED_TOKEN_FILE=",
+                "AZURE_FEDERATED_TOKEN_FILE=/t",
                 Some(Provider::Aws),
             ),
             (on, "labels: {eks.amazonaws.com/skip-pod-identity-webhook: ''}", "", None),
@@ -157,7 +159,9 @@ mod tests {
                 config.map(|text| Policy::of(&crate::config::parse(text.as_bytes()).unwrap())).unwrap_or_default();
             let Meta { namespace, labels, annotations, .. } = from_yaml(&format!("{{{metadata}}}"));
             let pod = Sandbox { namespace, labels, annotations, ..Default::default() };
-            let mut container = Container { name: "app".into(), env: vec![env.into()], ..Default::default() };
+            let mount = crate::nri::wire::Mount { destination: "/t".into(), ..Default::default() };
+            let mut container =
+                Container { name: "app".into(), env: vec![env.into()], mounts: vec![mount], ..Default::default() };
             assert_eq!(policy.guards(&pod, &container), want, "{config:?} {metadata} {env}");
             container.annotations.insert(SEEN.into(), "true".into());
             assert_eq!(policy.guards(&pod, &container), None);

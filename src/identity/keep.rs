@@ -25,6 +25,8 @@ pub enum Progress {
     Ready(Option<Moment>),
     /// The last attempt failed. What is in place stays.
     Trouble(String),
+    /// As `Ready`, but something else has failed.
+    Partly(Option<Moment>, String),
     /// Whether the metadata endpoint is set up in the sandbox with this id.
     Endpoint(String, Result<(), String>),
 }

@@ -163,11 +163,18 @@ pub struct Container {
     pub annotations: BTreeMap<String, String>,
     #[prost(bytes = "vec", repeated, tag = "8")]
     pub env: Vec<Vec<u8>>,
+    #[prost(message, repeated, tag = "9")]
+    pub mounts: Vec<Mount>,
 }
 
 impl Container {
-    pub fn has_variable(&self, name: &str) -> bool {
-        self.env.iter().any(|pair| pair.strip_prefix(name.as_bytes()).is_some_and(|rest| rest.starts_with(b"=")))
+    /// Whether this variable names a file in one of the container's mounts.
+    pub fn has_mounted_file(&self, variable: &str) -> bool {
+        let file =
+            self.env.iter().find_map(|pair| str::from_utf8(pair).ok()?.strip_prefix(variable)?.strip_prefix('='));
+        file.is_some_and(|file| {
+            self.mounts.iter().any(|mount| std::path::Path::new(file).starts_with(&mount.destination))
+        })
     }
 }
 
@@ -182,7 +189,7 @@ pub struct Adjustment {
     pub env: Vec<Variable>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 pub struct Mount {
     #[prost(string, tag = "1")]
     pub destination: String,

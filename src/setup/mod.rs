@@ -102,6 +102,7 @@ impl Setup {
             return Ok(());
         }
         let earlier = Journal::load(folder)?;
+        let earlier_gate = earlier.gate.as_ref().and_then(|path| fs::read(path).ok());
         let mut journal = earlier.clone();
         journal.edits.extend(edits.clone());
         journal.save(folder)?;
@@ -129,11 +130,10 @@ impl Setup {
         };
         let roll_back = || {
             edits.iter().try_for_each(|(path, edit)| journal::write(path, edit.before.as_deref()))?;
-            journal
-                .gate
-                .iter()
-                .filter(|_| restarted || earlier.gate.is_none())
-                .try_for_each(|path| remove_gate(path))?;
+            journal.gate.iter().filter(|_| gate.is_some()).try_for_each(|path| match &earlier_gate {
+                Some(program) => install_gate(path, program),
+                None => remove_gate(path),
+            })?;
             earlier.save(folder)?;
             if restarted { self.restart(|| true) } else { Ok(()) }
         };
@@ -225,7 +225,7 @@ fn install_gate(path: &Path, program: &[u8]) -> Result<()> {
         fs::rename(&tried, path)?;
     }
     fs::File::options().create(true).append(true).open(gate_files().presence())?;
-    Ok(gate_files().reinstate()?)
+    Ok(gate_files().reinstate(Duration::ZERO)?)
 }
 
 fn remove_gate(path: &Path) -> Result<()> {

@@ -53,8 +53,13 @@ impl Entry {
         let patterns = if self.containers.is_empty() { std::slice::from_ref(&self.name) } else { &self.containers };
         let marked = |marker: &String| {
             let (key, value) = marker.split_once('=').unwrap_or((marker, "*"));
-            let mut pairs = pod.metadata.labels.iter().chain(&pod.metadata.annotations);
-            pairs.any(|pair| text::matches(key, pair.0) && text::matches(value, pair.1))
+            // A pod may have tens of thousands of annotations, so this looks only where the key would be.
+            let stem = key.split('*').next().unwrap_or_default();
+            [&pod.metadata.labels, &pod.metadata.annotations].into_iter().any(|pairs| {
+                let near = pairs.range(stem.to_owned()..).take_while(|pair| pair.0.starts_with(stem));
+                near.take(if stem == key { 1 } else { 1000 })
+                    .any(|pair| text::matches(key, pair.0) && text::matches(value, pair.1))
+            })
         };
         !self.disabled
             && patterns.iter().any(|pattern| text::matches(pattern, container))

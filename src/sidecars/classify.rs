@@ -158,6 +158,10 @@ fn is_argo_pod(pod: &Pod) -> bool {
 }
 
 pub fn classify(pod: &Pod, config: &config::Sidecars) -> Roles {
+    if pod.all_containers().count() > limits::CONTAINERS {
+        let why = format!("the pod has more than {} containers, the limit", limits::CONTAINERS);
+        return Roles { members: Vec::new(), hands_off: Some(why.clone()), mistakes: vec![why] };
+    }
     let mut reader = Reader { pod, mistakes: Vec::new(), doubt: false };
     // A misspelt sidecar stays a main, which only makes the Job wait. The other two lists protect containers.
     let sidecars = reader.names(&SIDECAR_LISTS, false);

@@ -77,6 +77,11 @@ impl Process {
         self.proc.tasks().into_iter().flatten().flatten().map(|task| task.tid).collect()
     }
 
+    /// Few enough to read files for, however many the pod starts.
+    fn first_threads(&self) -> impl Iterator<Item = i32> {
+        self.proc.tasks().into_iter().flatten().flatten().map(|task| task.tid).take(16)
+    }
+
     pub fn has_thread(&self, tid: i32) -> bool {
         self.proc.task_from_tid(tid).is_ok()
     }
@@ -111,7 +116,7 @@ impl Process {
     pub fn expects(&self, signal: i32) -> bool {
         let waiting = format!("{} ", libc::SYS_rt_sigtimedwait);
         self.disposition(signal) != Disposition::Default
-            || self.threads().iter().any(|tid| {
+            || self.first_threads().any(|tid| {
                 let blocked = || self.in_mask(&format!("task/{tid}/status"), "SigBlk", signal);
                 let waits = || self.read(&format!("task/{tid}/syscall")).starts_with(&waiting);
                 blocked() || waits() || blocked() || waits()
@@ -122,7 +127,7 @@ impl Process {
     pub fn heirs(&self, container: &str, signal: i32) -> Vec<Self> {
         let children = |parent: &Self| {
             let lists: Vec<_> =
-                parent.threads().iter().map(|tid| parent.read(&format!("task/{tid}/children"))).collect();
+                parent.first_threads().map(|tid| parent.read(&format!("task/{tid}/children"))).collect();
             let pids = lists.iter().flat_map(|list| list.split_whitespace()).filter_map(|pid| pid.parse().ok());
             pids.take(MAX_CHILDREN).filter_map(|pid| Self::of_container(pid, container).ok()).collect::<Vec<_>>()
         };

@@ -9,11 +9,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use futures_util::future::join_all;
 use nix::libc;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::decide::Target;
 use super::hook;
-use super::process::{Process, parse_signal, signal_name};
+use super::process::{Disposition, Process, parse_signal, signal_name};
 use super::tracer::{Ending, Tracer};
 use crate::config::ExitCode;
 use crate::cri::{Cri, Details, State};
@@ -29,6 +29,8 @@ const SETTLE: Duration = Duration::from_secs(2);
 const YOUTH: Duration = Duration::from_secs(2);
 /// How long one call that sends the signal may hold containerd's plugin lock, and the pause before the next.
 const HOLD: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(20));
+/// How long a stop waits for a runtime that does not answer.
+const RUNTIME_AWAY: Duration = Duration::from_secs(60);
 /// The time that a process gets to die once it has been ended.
 const DYING: Duration = Duration::from_secs(30);
 
@@ -195,7 +197,6 @@ impl Stop<'_> {
             return Ok(Cause::NoHandler); // as an image's stop signal, it would give 137
         }
         let allowed = self.target.manner.timeout.unwrap_or(grace.saturating_sub(began.elapsed()).max(MIN_TIMEOUT));
-        let deadline = Instant::now() + allowed;
         let unhandled = async {
             match tracer {
                 Some(tracer) => tracer.unhandled().await,
@@ -204,20 +205,37 @@ impl Stop<'_> {
             }
             self.pass_on().await;
         };
-        tokio::select! {
-            error = self.keep_signalling() => Err(error),
-            ended = timeout_at(deadline, unhandled) => Ok(ended.map_or(Cause::Timeout, |()| Cause::NoHandler)),
-        }
+        let timed_out = async {
+            let (sent, sure) = self.send_signal(tracer, expected).await?;
+            // The runtime sends the signal once however often it is asked, so asking again does no harm.
+            let repeat = async {
+                loop {
+                    sleep(HOLD.1).await;
+                    let _ = self.cri.signal(&self.target.run.id, HOLD.0).await;
+                }
+            };
+            tokio::select! { () = sleep_until(sent + allowed) => Ok(Cause::Timeout), never = repeat, if !sure => never }
+        };
+        tokio::select! { cause = timed_out => cause, () = unhandled => Ok(Cause::NoHandler) }
     }
 
-    /// Returns only if the runtime refuses the first call. Later calls make up for one that was cut off too early.
-    async fn keep_signalling(&self) -> anyhow::Error {
-        if let Err(error) = self.cri.signal(&self.target.run.id, HOLD.0).await {
-            return error;
-        }
+    /// Has the runtime send the stop signal. Gives the time from which the timeout counts, and whether it surely came.
+    ///
+    /// The call may fail because containerd is restarting, or be held up by its plugin lock. Neither may cost the
+    /// sidecar its signal or its tracer. So where the tracer can tell that none came, we send it ourselves.
+    async fn send_signal(&self, tracer: Option<&Tracer>, expected: bool) -> Result<(Instant, bool)> {
+        let would_show =
+            |process: &&Arc<Process>| !expected || process.disposition(self.signal) != Disposition::Default;
+        let (witness, first) = (tracer.zip(self.process.as_ref().ok().filter(would_show)), Instant::now());
         loop {
-            sleep(HOLD.1).await;
-            let _ = self.cri.signal(&self.target.run.id, HOLD.0).await;
+            let (began, result) = (Instant::now(), self.cri.signal(&self.target.run.id, HOLD.0).await);
+            match (witness, result) {
+                (Some((tracer, _)), _) if tracer.saw_signal() => return Ok((began, true)),
+                (Some((_, process)), _) => return Ok((Instant::now(), process.signal(self.signal))),
+                (None, Ok(())) => return Ok((began, false)),
+                (None, Err(error)) if first.elapsed() > RUNTIME_AWAY => return Err(error),
+                (None, Err(_)) => sleep(Duration::from_millis(500)).await,
+            }
         }
     }
 

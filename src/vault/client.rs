@@ -38,6 +38,16 @@ pub fn denial(error: &anyhow::Error) -> Option<StatusCode> {
     (code.is_client_error() && code != StatusCode::TOO_MANY_REQUESTS).then_some(code)
 }
 
+/// The error without Vault's own words, which may repeat the request.
+pub fn without_details(error: anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref::<Denied>() {
+        Some(Denied { code, .. }) => {
+            Denied { code: *code, said: code.canonical_reason().unwrap_or_default().into() }.into()
+        }
+        None => error,
+    }
+}
+
 /// The node's connections to Vault. Pods share these, and never a token or an answer.
 pub struct Connections {
     resolver: Resolver,
@@ -67,13 +77,18 @@ impl Connections {
                 pair.map(|(cert, key)| anyhow::Ok([tls::read(cert)?, tls::read(key)?].join(&b'\n'))).transpose()?;
             Ok(tls::client(tls::config(&trust, identity.as_deref())?).no_proxy().dns_resolver(self.resolver.clone()))
         });
-        Ok(Client { http: http.context("cannot set up TLS for Vault")?, target })
+        Ok(Client {
+            http: http.context("cannot set up TLS for Vault")?,
+            target,
+            has_certificate: config.client_cert_file.is_some(),
+        })
     }
 }
 
 pub struct Client<'a> {
     http: reqwest::Client,
     target: &'a Target,
+    has_certificate: bool,
 }
 
 impl Client<'_> {
@@ -124,8 +139,8 @@ impl Client<'_> {
     pub async fn fetch(&self, call: &Call, token: &str) -> Result<String> {
         let bare = call.path.split('?').next().unwrap_or_default();
         let mut parts = bare.split('/').skip_while(|part| !part.eq_ignore_ascii_case("auth"));
-        if parts.any(|part| part.eq_ignore_ascii_case("login")) {
-            bail!("a template may not log in"); // with a client certificate, that would be as the node
+        if self.has_certificate && parts.any(|part| part.eq_ignore_ascii_case("login")) {
+            bail!("a template may not log in"); // that could be as the node
         }
         let mount = if call.verb == Verb::Issue { None } else { self.kv2_mount(bare, token).await? };
         let within = |infix| mount.as_ref().map_or(call.path.clone(), |mount| kv2_path(&call.path, mount, infix));

@@ -9,13 +9,14 @@ use futures_util::future::join_all;
 use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
 
-use super::client::{Client, Connections, denial, parse};
+use super::client::{Client, Connections, denial, parse, without_details};
 use super::lease::Lease;
 use super::plan::{Place, Spec};
 use super::renderer::{Overrun, Renderer};
 use super::session::{Held, Login, RECORD, Session};
 use super::template::{Call, Job, Output, Rendered, Verb};
 use super::volume::{self, Volume};
+use crate::bucket::Bucket;
 use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::cri::Cri;
@@ -26,6 +27,7 @@ use crate::{host, limits, text};
 
 /// The pause after a template has overrun a limit. It will again, and each try costs the node.
 const AFTER_OVERRUN: Duration = Duration::from_secs(300);
+const DOUBT_INTERVAL: Duration = Duration::from_secs(600);
 /// A round that takes longer than this is reported, so that a waiting pod's events say why it waits.
 const SLOW: Duration = Duration::from_secs(2);
 
@@ -48,7 +50,8 @@ impl Vault {
         };
         let fresh = Retry::new(WAITING).until_ok(keeper.report, mount).await;
         (keeper.report)(Progress::Mounted);
-        let mut run = Run { vault: self, keeper, spec, session: keeper.folder.load(RECORD).unwrap_or_default() };
+        let (session, rendering) = (keeper.folder.load(RECORD).unwrap_or_default(), Bucket::new(limits::RENDER_SHARE));
+        let mut run = Run { vault: self, keeper, spec, session, rendering, overrun: None, doubted: Moment(0) };
         if fresh {
             (run.session.rendered, run.session.current) = (false, false);
         }
@@ -75,11 +78,20 @@ impl Vault {
                 Ok(()) => {
                     (keeper.report)(Progress::Ready(run.expires()));
                     backoff.reset();
-                    run.session.next_due().arrive().await;
+                    run.session.next_due_after(Moment(0)).arrive().await;
                 }
                 Err(error) => {
-                    (keeper.report)(Progress::Trouble(run.session.redact(&format!("{error:#}"))));
-                    tokio::time::sleep(if error.is::<Overrun>() { AFTER_OVERRUN } else { backoff.delay() }).await;
+                    let why = run.session.redact(&format!("{error:#}"));
+                    if error.is::<Overrun>() {
+                        run.overrun = Some((why.clone(), Moment::now().plus(AFTER_OVERRUN)));
+                    }
+                    (keeper.report)(match run.session.rendered {
+                        true => Progress::Partly(run.expires(), why),
+                        false => Progress::Trouble(why),
+                    });
+                    // A lease that falls due meanwhile is not kept waiting.
+                    let (now, due) = (Moment::now(), run.session.next_due_after(Moment::now()));
+                    tokio::time::sleep(backoff.delay().min(due.since(now))).await;
                 }
             }
         }
@@ -107,6 +119,12 @@ struct Run<'a> {
     keeper: Keeper<'a>,
     spec: &'a Spec,
     session: Session,
+    /// The pod's share of the renderers' time.
+    rendering: Bucket,
+    /// The limit that its templates went over, and when they may run again. Leases are renewed all the while.
+    overrun: Option<(String, Moment)>,
+    /// When a token was last given up on suspicion alone.
+    doubted: Moment,
 }
 
 impl Run<'_> {
@@ -128,8 +146,12 @@ impl Run<'_> {
         // A 403 is also what a token that someone has revoked gets.
         if result.as_ref().is_err_and(|error| denial(error) == Some(StatusCode::FORBIDDEN)) {
             let lookup = client.send(Method::GET, "auth/token/lookup-self", Some(&token), None).await;
-            if lookup.is_err_and(|error| denial(&error).is_some() && error.to_string().contains("invalid token")) {
-                self.session.login = None;
+            // Older servers do not say "invalid token", and a sound token may lack the right to look itself up.
+            let may_doubt = self.session.rendered && Moment::now().since(self.doubted) > DOUBT_INTERVAL;
+            if lookup.is_err_and(|error| {
+                denial(&error).is_some() && (may_doubt || error.to_string().contains("invalid token"))
+            }) {
+                (self.session.login, self.doubted) = (None, Moment::now());
             }
         }
         result
@@ -185,7 +207,7 @@ impl Run<'_> {
                 match renew(client, token, held).await {
                     Ok(()) => continue,
                     Err(error) if denial(&error).is_none() => {
-                        result = Err(error.context(format!("cannot renew {}", held.call.path)));
+                        result = Err(explain(self.spec, &held.call, "renew", error));
                         continue;
                     }
                     Err(_) => {}
@@ -204,7 +226,7 @@ impl Run<'_> {
             let answers = join_all(calls.iter().map(|call| self.answer(client, token, call))).await;
             for (call, answer) in calls.iter().zip(answers) {
                 let held = answer.and_then(|answer| self.hold(call, answer));
-                result = result.and(held.with_context(|| format!("cannot get {}", text::clip(&call.path, 200))));
+                result = result.and(held.map_err(|error| explain(self.spec, call, "get", error)));
             }
             self.save()?;
         }
@@ -228,8 +250,9 @@ impl Run<'_> {
 
     fn hold(&mut self, call: &Call, answer: String) -> Result<()> {
         let session = &mut self.session;
-        let others = session.held.iter().filter(|held| held.call != *call).map(|held| held.answer.len());
-        if others.sum::<usize>() + answer.len() > limits::VAULT_BYTES {
+        let others =
+            session.held.iter().filter(|held| held.call != *call).map(|held| held.call.size() + held.answer.len());
+        if others.sum::<usize>() + call.size() + answer.len() > limits::VAULT_BYTES {
             return Err(
                 Overrun(format!("the pod's secrets are over the limit of {} bytes", limits::VAULT_BYTES)).into()
             );
@@ -252,6 +275,9 @@ impl Run<'_> {
 
     /// The renderer cannot call out. It stops each template at the first answer that it lacks, and runs again with more.
     async fn render(&mut self, client: &Client<'_>, token: &str) -> Result<()> {
+        if let Some((why, _)) = self.overrun.as_ref().filter(|(_, until)| Moment::now() < *until) {
+            bail!("{why}");
+        }
         let mut fetched = Ok(());
         let output = loop {
             let job = Job {
@@ -259,7 +285,7 @@ impl Run<'_> {
                 namespace: self.keeper.pod.metadata.namespace.clone(),
                 answers: self.session.held.iter().map(|held| (held.call.clone(), held.answer.clone())).collect(),
             };
-            let output = self.vault.renderer.render(&job).await?;
+            let output = self.vault.renderer.render(&job, &mut self.rendering).await?;
             let mut needed: Vec<_> = output.results.iter().filter_map(Rendered::needs).cloned().collect();
             needed.sort();
             needed.dedup();
@@ -290,9 +316,9 @@ impl Run<'_> {
         let volume = Volume::open(self.keeper.folder, context, self.keeper.pod.in_user_namespace())?;
         let write = |place: &Place, content: &[u8], mode, owner| {
             let written = volume.write(place, content, mode, owner);
-            written.with_context(|| {
-                format!("cannot write {}/{}", spec.folders[place.folder], text::clip(&place.path, 200))
-            })
+            // A name from `writeToFile` may have been built from a secret.
+            let name = if spec.files.iter().any(|file| file.place == *place) { &place.path } else { "…" };
+            written.with_context(|| format!("cannot write {}/{name}", spec.folders[place.folder]))
         };
         let mut result = Ok(());
         for (file, rendered) in spec.files.iter().zip(&output.results) {
@@ -307,7 +333,7 @@ impl Run<'_> {
                     }
                     write(&file.place, &content.0, file.mode, spec.owner)
                 }
-                Rendered::Failed(why) => Err(anyhow!("{}", text::clip(&self.session.redact(why), 400))),
+                Rendered::Failed(why) => Err(anyhow!("{why}")),
                 Rendered::Needs(_) => Err(anyhow!("a secret is missing")),
             };
             result = result.and(each().with_context(|| file.template.name.clone()));
@@ -317,6 +343,18 @@ impl Run<'_> {
         }
         result
     }
+}
+
+/// Says which call failed. A template may have built its path from a secret, so this shows only as much of the path as
+/// stands in a template's own text.
+fn explain(spec: &Spec, call: &Call, verb: &str, error: anyhow::Error) -> anyhow::Error {
+    let written = |part: &&str| spec.files.iter().any(|file| file.template.text.contains(part));
+    let path = text::clip(&call.path, 200);
+    if written(&path.as_str()) {
+        return error.context(format!("cannot {verb} {path}"));
+    }
+    let known = path.rmatch_indices('/').map(|(at, _)| &path[..=at]).find(written).unwrap_or_default();
+    without_details(error).context(format!("cannot {verb} {known}…"))
 }
 
 async fn renew(client: &Client<'_>, token: &str, held: &mut Held) -> Result<()> {

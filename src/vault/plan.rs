@@ -71,10 +71,11 @@ impl Spec {
     }
 }
 
-/// A path without its empty and `.` parts, unless that leaves nothing, it climbs, or no file could be named so.
+/// A path without its empty and `.` parts, unless that leaves nothing, it climbs, or no file could be named so. A URL
+/// would drop a tab or a line end, and so turn a path that has been checked into another.
 pub fn clean(path: &str) -> Option<String> {
     let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
-    let sound = |part: &&str| *part != ".." && part.len() <= 255 && !part.contains('\0');
+    let sound = |part: &&str| *part != ".." && part.len() <= 255 && !part.contains(char::is_control);
     ((1..=32).contains(&parts.len()) && parts.iter().all(sound)).then(|| parts.join("/"))
 }
 

@@ -9,15 +9,17 @@ use std::io::{Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::libc;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::unistd::{self, Gid, Uid};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Semaphore;
+use tokio::time::Instant;
 
 use super::template::{self, Job, Output};
+use crate::bucket::Bucket;
 use crate::limits;
 
 /// The hidden subcommand that the child runs.
@@ -48,8 +50,19 @@ impl Default for Renderer {
 }
 
 impl Renderer {
-    pub async fn render(&self, job: &Job) -> Result<Output> {
-        let _slot = self.running.acquire().await?;
+    /// `share` is the pod's allowance of seconds, which keeps one pod from holding a slot all the time.
+    pub async fn render(&self, job: &Job, share: &mut Bucket) -> Result<Output> {
+        ensure!(
+            share.level() > 0.0,
+            "the pod's templates have used up their share of rendering time, and wait for more"
+        );
+        let (_slot, began) = (self.running.acquire().await?, Instant::now());
+        let output = Self::run(job).await;
+        share.spend(began.elapsed().as_secs_f64());
+        output
+    }
+
+    async fn run(job: &Job) -> Result<Output> {
         let mut command = tokio::process::Command::new("/proc/self/exe");
         command.arg0("bookend").arg(SUBCOMMAND).env_clear().current_dir("/").kill_on_drop(true);
         let mut child = command
@@ -69,7 +82,8 @@ impl Renderer {
         };
         let over = |what: String| Overrun(format!("the pod's templates went over the limit of {what}"));
         let status = tokio::time::timeout(limits::RENDER_TIME, run).await;
-        let status = status.map_err(|_| over(format!("{:?} for rendering", limits::RENDER_TIME)))??;
+        // A busy node can cause this too, so it is no overrun, and is tried again soon.
+        let status = status.ok().with_context(|| format!("rendering took over {:?}", limits::RENDER_TIME))??;
         match status.signal() {
             Some(libc::SIGXCPU | libc::SIGKILL) => {
                 Err(over(format!("{}s of processor time", limits::RENDER_CPU_SECONDS)).into())

@@ -45,8 +45,8 @@ impl Session {
         self.held.iter().map(|held| &held.lease).chain(self.login.iter().map(|login| &login.lease))
     }
 
-    pub fn next_due(&self) -> Moment {
-        self.leases().map(|lease| lease.due).min().unwrap_or(Moment(u64::MAX))
+    pub fn next_due_after(&self, after: Moment) -> Moment {
+        self.leases().map(|lease| lease.due).filter(|due| *due > after).min().unwrap_or(Moment(u64::MAX))
     }
 
     /// When the first of the secrets stops working.
@@ -71,7 +71,33 @@ impl Session {
                 .filter_map(|key| answer.get_mut(key).map(Value::take))
                 .for_each(|v| strings(v, &mut secrets));
         }
-        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        secrets.iter().fold(message.to_owned(), |message, secret| message.replace(secret, "<redacted>"))
+        // Found in the message as it came: a search of the result could find secrets in the word that replaces them.
+        let mut hidden = vec![false; message.len()];
+        secrets
+            .iter()
+            .flat_map(|secret| message.match_indices(secret))
+            .for_each(|(at, found)| hidden[at..at + found.len()].fill(true));
+        let shown = message.char_indices().map(|(at, c)| match hidden[at] {
+            false => &message[at..at + c.len_utf8()],
+            true if at > 0 && hidden[at - 1] => "",
+            true => "<redacted>",
+        });
+        shown.collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn secrets_are_taken_out_in_one_pass() {
+        let call = Call { verb: Verb::Read, path: "kv/a".into(), data: Default::default() };
+        let answer = r#"{"data": {"a": "reda", "b": ["cted", "reda"], "c": {"d": "hunter2é"}}}"#.into();
+        let session = Session {
+            held: vec![Held { call, answer, lease: Lease::granted(Moment(0), 0, 0, false) }],
+            ..Session::default()
+        };
+        assert_eq!(session.redact("é reda, hunter2é!"), "é <redacted>, <redacted>!");
     }
 }

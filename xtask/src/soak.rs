@@ -208,7 +208,7 @@ pub fn run(&Arguments { jobs, seed }: &Arguments) -> Result<()> {
         soak.faults,
         soak.outcomes
     );
-    let bare = daemon::log().iter().filter(|line| line["message"] == "running without its identity").count();
+    let bare = daemon::log().iter().filter(|line| text(&line["message"]).ends_with(" without its identity")).count();
     let sound: usize = [COMPLETE, IN_FLIGHT, BY_RUNTIME].iter().filter_map(|outcome| soak.outcomes.get(outcome)).sum();
     ensure!(sound as u64 == jobs && bare == 0, "a promise was broken ({bare} containers were reported bare)");
     ensure!(late.0 <= early.0 + 2.0 && late.1 <= early.1 + 8, "memory and files grew from {early:?} to {late:?}");

@@ -48,6 +48,7 @@ pub enum Ending {
 struct Shared {
     end: AtomicBool,
     leave: AtomicBool,
+    signalled: AtomicBool,
     unhandled: Notify,
 }
 
@@ -89,6 +90,11 @@ impl Tracer {
     /// Resolves when the stop signal has arrived and found no handler. The process does not get it.
     pub async fn unhandled(&self) {
         self.shared.unhandled.notified().await;
+    }
+
+    /// Whether the stop signal has arrived. One that the process takes by `sigwait` or `signalfd` does not show.
+    pub fn saw_signal(&self) -> bool {
+        self.shared.signalled.load(Ordering::SeqCst)
     }
 
     /// Makes the process exit with 0 now.
@@ -183,6 +189,7 @@ impl Trace {
             return Ok(Request::Resume(0));
         }
         let delivery = event == 0 && signal != SYSTEM_CALL;
+        self.shared.signalled.fetch_or(delivery && signal == self.stop_signal, Ordering::SeqCst);
         if delivery && self.ending.is_none() && self.would_kill(signal) {
             if signal == self.stop_signal && !self.handled {
                 self.shared.unhandled.notify_one();

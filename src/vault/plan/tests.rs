@@ -151,7 +151,14 @@ fn owners_audiences_and_revocation() {
 fn a_path_belongs_to_the_deepest_folder_that_holds_it() {
     let spec = spec("agent-inject-secret-a=p|secret-volume-path-a=/vault/secrets/sub", APP);
     assert_eq!(spec.place("/vault/secrets/sub/x"), Some(Place { folder: 1, path: "x".into() }));
-    for outside in ["/etc/passwd", "/vault/secrets/../x", "/vault/secretsx", "/vault/secrets", "vault/secrets/x"] {
+    for outside in [
+        "/etc/passwd",
+        "/vault/secrets/../x",
+        "/vault/secretsx",
+        "/vault/secrets/.\t./x",
+        "/vault/secrets",
+        "vault/secrets/x",
+    ] {
         assert_eq!(spec.place(outside), None, "{outside}");
     }
 }

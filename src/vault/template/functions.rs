@@ -249,7 +249,7 @@ fn write_to_file(context: &mut Context, args: &[Value]) -> Outcome {
             file.content.0.splice(..0, earlier.content.0);
         }
     }
-    if context.extra.len() >= crate::limits::VAULT_FILES {
+    if context.written + context.extra.len() >= crate::limits::VAULT_FILES {
         return Err(format!("more than {} files, the limit", crate::limits::VAULT_FILES));
     }
     context.extra.push(file);

@@ -50,6 +50,12 @@ pub struct Call {
     pub data: BTreeMap<String, String>,
 }
 
+impl Call {
+    pub fn size(&self) -> usize {
+        self.path.len() + self.data.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>()
+    }
+}
+
 #[derive(Default, Deserialize, Serialize)]
 pub struct Job {
     pub templates: Vec<Template>,
@@ -101,6 +107,8 @@ struct Context {
     strict: bool,
     needs: Option<Call>,
     extra: Vec<ExtraFile>,
+    /// How many files earlier templates have written with `writeToFile`.
+    written: usize,
 }
 
 /// Checks that a template parses and calls only functions that exist.
@@ -127,10 +135,11 @@ pub fn render(job: &Job) -> Option<Output> {
         let content = Bytes::from_text(&out.text);
         let mut context = context.lock();
         let extra = std::mem::take(&mut context.extra);
+        context.written += extra.len();
         room = room.checked_sub(1 + extra.iter().map(|file| file.content.0.len()).sum::<usize>())?;
         results.push(match (context.needs.take(), result) {
             (Some(call), _) => Rendered::Needs(call),
-            (None, Err(why)) => Rendered::Failed(why),
+            (None, Err(why)) => Rendered::Failed(crate::text::clip(&why, 400)),
             (None, Ok(())) => Rendered::Done { content, extra },
         });
     }

@@ -34,7 +34,8 @@ fn tokens_are_whole_through_refreshes_and_fresh_while_a_pod_terminates() {
         team.pod("reader", &server().spec(json!({"containers": [stubborn], "terminationGracePeriodSeconds": 600})));
     let orphan = team.pod("orphan", &server().account("doomed"));
     // Through the container's own mount, as its app would.
-    let path = format!("/proc/{}/root{AZURE_TOKEN}", pod.pid("app"));
+    let app = pod.pid("app");
+    let path = format!("/proc/{app}/root{AZURE_TOKEN}");
     let read_through = |refreshes: usize| {
         let (mut seen, began) = (std::collections::BTreeSet::new(), std::time::Instant::now());
         while seen.len() <= refreshes {
@@ -49,6 +50,7 @@ fn tokens_are_whole_through_refreshes_and_fresh_while_a_pod_terminates() {
     team.delete("pods/reader", None);
     pod.logs("app", "SIGTERM");
     read_through(5);
+    must(&format!("kill -KILL {app}"));
 
     let problem = daemon::logged(&orphan, "cannot prepare or refresh the pod's identity");
     assert!(problem.contains("ServiceAccount refresh/doomed") && problem.contains("not found"), "{problem}");
@@ -155,4 +157,12 @@ fn the_operators_client_certificate_opens_a_vault_that_asks_for_one() {
         until("the secret", || Some(stored(&pod, "vault/0/password")).filter(|file| !file.is_empty())),
         vault::PASSWORD
     );
+
+    // With that certificate, a login by any other way than the pod's own would be as the node.
+    for (name, path, cause) in
+        [("plain", "auth/cert/login", "may not log in"), ("tab", "auth/cert/log%09in", "not a Vault path")]
+    {
+        let template = format!(r#"{{{{ secret "{path}" "name=x" }}}}"#);
+        team.pod(name, &Template::new([idle("app")]).vault(&[("agent-inject-template-x", &template)])).event(cause);
+    }
 }

@@ -36,7 +36,10 @@ fn the_gate_holds_what_needs_the_daemon_and_nothing_else() {
     let (frozen, irsa) = (team.pod("frozen", &job), team.pod("irsa", &plain().account("app")));
     frozen.event("bookend gate");
     irsa.event("may need its aws identity");
-    let served = with(shell("main", "true"), json!({"env": [{"name": "AZURE_FEDERATED_TOKEN_FILE", "value": "/t"}]}));
+    let served = with(
+        shell("main", "true"),
+        json!({"env": [{"name": "AZURE_FEDERATED_TOKEN_FILE", "value": "/var/run/secrets/kubernetes.io/serviceaccount/token"}]}),
+    );
     let passing = [
         system.pod("system", &plain()),
         team.pod("own", &plain().label("bookend.dev/daemon", "true")),
@@ -68,11 +71,15 @@ fn the_gate_holds_what_needs_the_daemon_and_nothing_else() {
 #[test]
 fn without_the_gate_a_bare_container_is_reported_and_never_stopped() {
     let team = team("bare");
-    let (bare, needless) = (team.pod("bare", &server()), team.pod("needless", &Template::new([idle("app")])));
+    let (bare, needless) = (
+        team.pod("bare", &server().spec(json!({"initContainers": [shell("init", "true")]}))),
+        team.pod("needless", &Template::new([idle("app")])),
+    );
     [&bare, &needless].iter().for_each(|pod| _ = pod.reaches("app", "running"));
     let _daemon = Daemon::start(json!({}));
     daemon::logged(&bare, "running without its identity");
-    until_true("the metric", || daemon::metric("bookend_started_bare_total", "namespace=\"bare\"") == 2.0);
+    until_true("the metric", || daemon::metric("bookend_started_bare_total", "namespace=\"bare\"") == 4.0);
+    daemon::logged(&bare, "ran without its identity");
     assert_eq!(
         [&daemon::status_of(&bare)["bare"], &daemon::status_of(&needless)["bare"]],
         [&json!(["app"]), &json!([])]

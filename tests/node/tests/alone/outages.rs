@@ -65,6 +65,22 @@ fn after_containerd_restarts_it_reconnects_and_clears_pods_that_it_never_heard_e
 }
 
 #[test]
+fn a_stop_stays_neutral_through_a_restart_of_containerd() {
+    let team = team("mid-stop");
+    let _daemon = Daemon::start(json!({}));
+    let pod = team
+        .pod("job", &Template::new([sidecar("azwi-proxy", "--on exit:2 --linger 2500"), shell("main", UNTIL_TOLD)]));
+    pod.logs("azwi-proxy", "ready");
+    let proxy = pod.pid("azwi-proxy");
+    tell(pod.pid("main"));
+    pod.logs("azwi-proxy", "SIGTERM");
+    Service("containerd").stop();
+    until_true("the sidecar to exit meanwhile", || kill(Pid::from_raw(proxy), None).is_err());
+    Service("containerd").start("");
+    assert_eq!(pod.end(), "Succeeded");
+}
+
+#[test]
 fn a_full_tmpfs_refuses_new_pods_and_keeps_running_ones_fresh() {
     let team = team("full");
     must("mkdir /run/small");

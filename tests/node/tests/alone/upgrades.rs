@@ -3,10 +3,11 @@
 use std::fs;
 use std::time::Instant;
 
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use node_tests::{UNTIL_TOLD, needs_identity, team, tell};
 use serde_json::{Value, json};
-use testkit::api::text;
+use testkit::api::{Namespace, text};
 use testkit::daemon::{self, Daemon};
 use testkit::pod::*;
 use testkit::{must, pause, until, until_true, vault};
@@ -15,6 +16,28 @@ use crate::{server, stored};
 
 fn job() -> Template {
     Template::new([sidecar("azwi-proxy", "--on exit:2"), needs_identity("main", "true")]).azure().account("app")
+}
+
+/// A pod that is sitting out a grace period of ten minutes, until this is dropped.
+struct LongStop(Pid);
+
+impl LongStop {
+    fn begin(team: &Namespace) -> Self {
+        let template =
+            Template::new([sidecar("app", "--on carry-on")]).spec(json!({"terminationGracePeriodSeconds": 600}));
+        let pod = team.pod("stubborn", &template);
+        pod.logs("app", "ready");
+        let this = Self(Pid::from_raw(pod.pid("app")));
+        team.delete("pods/stubborn", None);
+        pod.logs("app", "SIGTERM");
+        this
+    }
+}
+
+impl Drop for LongStop {
+    fn drop(&mut self) {
+        let _ = kill(self.0, Signal::SIGKILL);
+    }
 }
 
 #[test]
@@ -61,13 +84,7 @@ fn daemons_overlap_with_nothing_doubled_and_nothing_missed() {
 fn an_upgrade_during_a_long_grace_period_delays_no_other_pod() {
     let team = team("long-grace");
     let old = Daemon::start(json!({}));
-    let stubborn = team.pod(
-        "stubborn",
-        &Template::new([sidecar("app", "--on carry-on")]).spec(json!({"terminationGracePeriodSeconds": 600})),
-    );
-    stubborn.logs("app", "ready");
-    team.delete("pods/stubborn", None);
-    stubborn.logs("app", "SIGTERM");
+    let stubborn = LongStop::begin(&team);
     let new = Daemon::spawn(json!({}), "bookend run");
     // Before 1.7.26 registering waits for nothing, so there is no moment to wait for.
     if !must("containerd --version").contains(" 1.7.24") {
@@ -77,7 +94,7 @@ fn an_upgrade_during_a_long_grace_period_delays_no_other_pod() {
     }
     // Had the new daemon registered, this would wait ten minutes.
     assert_eq!(team.pod("other", &job()).end(), "Succeeded");
-    team.delete("pods/stubborn", Some(1));
+    drop(stubborn);
     let _new = new.ready();
     old.stop();
     assert_eq!(team.pod("later", &job()).end(), "Succeeded");
@@ -86,18 +103,12 @@ fn an_upgrade_during_a_long_grace_period_delays_no_other_pod() {
 #[test]
 fn the_wait_for_a_quiet_moment_has_its_limit() {
     let team = team("limited-wait");
-    let stubborn = team.pod(
-        "stubborn",
-        &Template::new([sidecar("app", "--on carry-on")]).spec(json!({"terminationGracePeriodSeconds": 600})),
-    );
-    stubborn.logs("app", "ready");
-    team.delete("pods/stubborn", None);
-    stubborn.logs("app", "SIGTERM");
+    let stubborn = LongStop::begin(&team);
     let (began, daemon) = (Instant::now(), Daemon::spawn(json!({"nri": {"quietWait": "2s"}}), "bookend run"));
     until_true("it to register", || daemon.is_ready() || daemon.status()["nri"]["detail"] == "registering");
     assert!(daemon.is_ready() || began.elapsed().as_secs() >= 2);
     // Only the end of the stop lets Synchronize through.
-    let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(stubborn.pid("app")), Signal::SIGKILL);
+    drop(stubborn);
     drop(daemon.ready());
 }
 

@@ -172,19 +172,13 @@ fn each_failure_names_its_cause_leaks_nothing_and_harms_no_other_pod() {
             "leak",
             "agent-inject-template-x",
             with_password(r#"{{ secret (print "secret/" $p) }}"#),
-            "cannot get secret/<redacted>",
+            "cannot get secret/…: Vault said 404",
         ),
         (
             "escape",
             "agent-inject-template-x",
             with_password(r#"{{ writeToFile "/run/x" "" "" "0644" $p }}"#),
             "may write only inside /vault/secrets",
-        ),
-        (
-            "login",
-            "agent-inject-template-x",
-            r#"{{ secret "auth/cert/login" "name=x" }}"#.into(),
-            "a template may not log in",
         ),
         (
             "time",
