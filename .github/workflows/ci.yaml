@@ -1,0 +1,90 @@
+name: ci
+
+on:
+  pull_request:
+  push:
+    branches: [main]
+    tags: ["v*"]
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    # The test node needs root and Debian's packages. Its overlay mounts cannot sit on the container's own overlay.
+    container:
+      image: rust:1.95-bookworm
+      options: --privileged --cgroupns=host
+      volumes: ["/sys/fs/cgroup:/sys/fs/cgroup"]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - run: |
+          git config --global --add safe.directory "$PWD"
+          rustup component add clippy rustfmt
+          .ci/run
+
+  # Tests run on x86-64 alone. This keeps the tracer's arm64 half compiling.
+  arm64:
+    runs-on: ubuntu-24.04-arm
+    container: rust:1.95-bookworm
+    steps:
+      - uses: actions/checkout@v4
+      - run: cargo test --locked
+
+  release:
+    if: startsWith(github.ref, 'refs/tags/v')
+    needs: [test, arm64]
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+      packages: write
+      id-token: write
+    env:
+      # The repository's variable REGISTRY names an OCI registry that takes the workflow's token.
+      REGISTRY: ${{ vars.REGISTRY }}
+    steps:
+      - uses: actions/checkout@v4
+      - name: Name the release
+        run: |
+          version="${GITHUB_REF_NAME#v}"
+          grep -qx "appVersion: $version" daemonset/chart/Chart.yaml
+          echo "VERSION=$version" >>"$GITHUB_ENV"
+          echo "IMAGE=${REGISTRY:?set the variable REGISTRY}/${GITHUB_REPOSITORY,,}" >>"$GITHUB_ENV"
+      - uses: docker/setup-buildx-action@v3
+      - uses: docker/login-action@v3
+        with:
+          registry: ${{ vars.REGISTRY }}
+          username: ${{ github.actor }}
+          password: ${{ github.token }}
+      - uses: docker/build-push-action@v6
+        id: image
+        with:
+          context: .
+          file: daemonset/Dockerfile
+          platforms: linux/amd64,linux/arm64
+          tags: ${{ env.IMAGE }}:${{ env.VERSION }}
+          push: true
+      # From the lock file, since a static program does not show what is in it.
+      - uses: anchore/sbom-action@v0
+        with:
+          file: Cargo.lock
+          output-file: bookend.spdx.json
+          upload-release-assets: false
+      - uses: sigstore/cosign-installer@v3
+      - uses: azure/setup-helm@v4
+      - name: Sign and publish
+        env:
+          DIGEST: ${{ steps.image.outputs.digest }}
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          cosign sign --yes "$IMAGE@$DIGEST"
+          cosign attest --yes --type spdxjson --predicate bookend.spdx.json "$IMAGE@$DIGEST"
+          sed -i "s|repository: bookend|repository: $IMAGE|" daemonset/chart/values.yaml
+          helm package daemonset/chart --version "$VERSION"
+          helm push "bookend-$VERSION.tgz" "oci://$IMAGE/charts"
+          gh release create "$GITHUB_REF_NAME" --generate-notes bookend.spdx.json "bookend-$VERSION.tgz"

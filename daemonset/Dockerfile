@@ -1,0 +1,24 @@
+# From the repository's root:
+#   docker buildx build --platform linux/amd64,linux/arm64 -f daemonset/Dockerfile -t NAME .
+# `cargo xtask image` makes the same image for this machine's architecture, with no Docker.
+
+FROM --platform=$BUILDPLATFORM rust:1.95-bookworm AS build
+ARG TARGETARCH
+WORKDIR /source
+COPY . .
+# Debian's compiler and C library for the target, so that nothing is built under emulation.
+RUN set -eu; \
+    case "$TARGETARCH" in amd64) cpu=x86_64 ;; arm64) cpu=aarch64 ;; *) echo "no $TARGETARCH" >&2; exit 1 ;; esac; \
+    if [ "$cpu" != "$(uname -m)" ]; then \
+        apt-get update; apt-get install -y --no-install-recommends "crossbuild-essential-$TARGETARCH"; \
+    fi; \
+    target="$cpu-unknown-linux-gnu"; \
+    rustup target add "$target"; \
+    cargo rustc --locked --release --bin bookend --target "$target" \
+        --config "target.$target.linker='$cpu-linux-gnu-gcc'" -- -C target-feature=+crt-static; \
+    cp "target/$target/release/bookend" /bookend
+
+FROM scratch
+COPY --from=build /bookend /bookend
+ENV PATH=/
+ENTRYPOINT ["/bookend"]

@@ -1,0 +1,15 @@
+# For `promtool test rules`: each alert fires when it should, and not before.
+rule_files: [chart/files/alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'bookend_refused_total{namespace="a",provider="aws",reason="failing"}', values: 1x20 2+4x20}
+      - {series: 'bookend_bare_containers{namespace="a"}', values: _x25 1x15}
+      - {series: 'bookend_stale_token_expiry_seconds{namespace="a",provider="aws"}', values: 2400-60x40}
+      - {series: 'bookend_sidecars_stopped_total{namespace="a",reason="timeout"}', values: _x30 1x10}
+      - {series: bookend_ready, values: 1x10 0x5 1x5 0x20}
+    promql_expr_test:
+      - {eval_time: 20m, expr: 'count(ALERTS{alertstate="firing"})', exp_samples: []}
+      - eval_time: 40m
+        expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
+        exp_samples: [{labels: "{}", value: 5}]

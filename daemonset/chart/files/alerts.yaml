@@ -1,0 +1,37 @@
+groups:
+  - name: bookend
+    rules:
+      - alert: BookendContainerRefused
+        expr: sum by (namespace, provider, reason) (increase(bookend_refused_total{reason!="order"}[2m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Containers in {{ $labels.namespace }} keep being refused. Their pods' events say why.
+      - alert: BookendContainerBare
+        expr: sum by (namespace) (bookend_bare_containers) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A container in {{ $labels.namespace }} runs without its identity. `bookend status` names it.
+      - alert: BookendTokenNearExpiry
+        expr: min by (namespace, provider) (bookend_stale_token_expiry_seconds) < 600
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: A token in {{ $labels.namespace }} cannot be refreshed and expires soon. `bookend status` says why.
+      - alert: BookendSidecarTimedOut
+        # A series first appears with the value 1, which increase() does not count, so this also looks for a new one.
+        expr: >-
+          sum by (namespace) (
+            increase(bookend_sidecars_stopped_total{reason="timeout"}[15m]) > 0
+            or bookend_sidecars_stopped_total{reason="timeout"} unless bookend_sidecars_stopped_total offset 15m
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: A sidecar in {{ $labels.namespace }} was ended at its timeout, and may have lost data.
+      - alert: BookendNotReady
+        # The second half, from kube-state-metrics, sees a node where no daemon runs at all.
+        expr: bookend_ready == 0 or kube_daemonset_status_number_unavailable{daemonset="bookend"} > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: A node has no ready Bookend, so its pods wait or start without identity.

@@ -1,0 +1,75 @@
+{{/* Names are fixed: a node has room for one Bookend, so a cluster has one release. */}}
+{{- define "bookend.labels" -}}
+app.kubernetes.io/name: bookend
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{- end }}
+
+{{- define "bookend.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* Not empty where a node may not read ServiceAccounts, so that Bookend's own account has to. */}}
+{{- define "bookend.readsAccounts" -}}
+{{- if and (semverCompare "<1.34.0-0" .Capabilities.KubeVersion.Version) (or .Values.config.azure.enabled .Values.config.aws.enabled) }}yes{{ end }}
+{{- end }}
+
+{{/* What the daemon's pods and the uninstall's have in common. */}}
+{{- define "bookend.placement" -}}
+# So that it needs no CNI, which may itself be waiting for Bookend.
+hostNetwork: true
+dnsPolicy: Default
+priorityClassName: system-node-critical
+nodeSelector:
+  {{- toYaml (merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector) | nindent 2 }}
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+            - {key: type, operator: NotIn, values: [virtual-kubelet]}
+tolerations:
+  {{- toYaml .Values.tolerations | nindent 2 }}
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+securityContext:
+  runAsUser: 0
+  seccompProfile: {type: RuntimeDefault}
+  {{- with .Values.seLinuxOptions }}
+  seLinuxOptions:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- end }}
+
+{{/* Each capability that the enabled features need, with its reasons. */}}
+{{- define "bookend.capabilities" -}}
+{{- $config := .Values.config }}
+{{- $tokens := or $config.azure.enabled $config.aws.enabled }}
+{{- $endpoint := and $config.azure.enabled .Values.metadataEndpoint }}
+{{- $host := "SYS_ADMIN SYS_CHROOT SYS_PTRACE" }}
+{{- $needs := list
+  (list $tokens "CHOWN" "give token files to the pod's user")
+  (list $config.sidecars.enabled "SYS_PTRACE DAC_OVERRIDE" "trace a sidecar while it stops")
+  (list $config.sidecars.enabled "KILL" "signal a sidecar's processes")
+  (list $config.sidecars.enabled $host "write termination messages and run httpGet hooks")
+  (list $endpoint $host "listen inside pods")
+  (list $endpoint "NET_ADMIN" "redirect pods' metadata calls")
+  (list $config.vault.address $host "mount each pod's secrets volume")
+  (list $config.vault.address "CHOWN DAC_OVERRIDE FOWNER" "replace secret files that the pod owns")
+  (list $config.vault.address "SETUID SETGID KILL" "run the template renderer as nobody")
+  (list .Values.kubelet.execPlugin $host "run the kubelet's exec plugin on the host") }}
+{{- $reasons := dict }}
+{{- range $need := $needs }}
+  {{- if index $need 0 }}
+    {{- range splitList " " (index $need 1) }}
+      {{- $_ := set $reasons . (append (get $reasons . | default list) (index $need 2)) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- range $name, $why := $reasons }}
+- {{ $name }} # to {{ join "; " $why }}
+{{- end }}
+{{- end }}

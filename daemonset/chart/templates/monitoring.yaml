@@ -1,0 +1,34 @@
+{{- if and .Values.metrics.podMonitor .Values.metrics.port }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: bookend
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "bookend.labels" . | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: bookend
+  podMetricsEndpoints:
+    # A metric's namespace is the workload's, and must not be replaced by Bookend's own.
+    - honorLabels: true
+      relabelings:
+        # The pod declares no port.
+        - {sourceLabels: [__address__], regex: '(\[.*\]|[^:]*).*', replacement: "$1:{{ .Values.metrics.port }}", targetLabel: __address__}
+        - {sourceLabels: [__meta_kubernetes_pod_container_name], regex: bookend, action: keep}
+        - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+{{- end }}
+{{- if .Values.metrics.prometheusRule }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: bookend
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "bookend.labels" . | nindent 4 }}
+spec:
+  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+{{- end }}

@@ -1,0 +1,63 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: bookend
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "bookend.labels" . | nindent 4 }}
+{{- $audiences := .Values.rbac.extraAudiences }}
+{{- if .Values.config.azure.enabled }}
+{{- $audiences = append $audiences (.Values.config.azure.audience | default "api://AzureADTokenExchange") }}
+{{- end }}
+{{- if .Values.config.aws.enabled }}
+{{- $audiences = append $audiences (.Values.config.aws.audience | default "sts.amazonaws.com") }}
+{{- end }}
+{{- if and .Values.rbac.create $audiences }}
+---
+# From Kubernetes 1.33, a node gets a token for one of its pods only if the pod's spec or this rule names the audience.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: bookend-audiences
+  labels:
+    {{- include "bookend.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    verbs: [request-serviceaccounts-token-audience]
+    resources: {{ uniq $audiences | toJson }}
+    {{- with .Values.rbac.serviceAccountNames }}
+    resourceNames: {{ toJson . }}
+    {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: bookend-audiences
+  labels:
+    {{- include "bookend.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bookend-audiences}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
+{{- end }}
+{{- if and .Values.rbac.create (include "bookend.readsAccounts" .) }}
+---
+# Before Kubernetes 1.34, a node cannot read its pods' ServiceAccounts.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: bookend-read-accounts
+  labels:
+    {{- include "bookend.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [serviceaccounts], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: bookend-read-accounts
+  labels:
+    {{- include "bookend.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bookend-read-accounts}
+subjects:
+  - {kind: ServiceAccount, name: bookend, namespace: {{ .Release.Namespace }}}
+{{- end }}

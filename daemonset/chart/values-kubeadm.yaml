@@ -1,0 +1,3 @@
+kubelet:
+  kubeconfig: /etc/kubernetes/kubelet.conf
+  folders: [/var/lib/kubelet/pki]

@@ -1,0 +1,88 @@
+image:
+  # Where you have pushed the image.
+  repository: bookend
+  # The chart's appVersion, unless set.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# Bookend's configuration file; docs/configuration.md has every key. Daemons reload it without a restart.
+config:
+  # Nothing is changed until this is `enforce`.
+  mode: observe
+  azure:
+    enabled: true
+  aws:
+    enabled: true
+  vault:
+    address: ""
+  sidecars:
+    enabled: true
+
+# Grants the capabilities for Azure's metadata endpoint. Without them, pods that ask for it are refused.
+metadataEndpoint: true
+
+# PEM certificates, which appear as /etc/bookend/ca.crt, for config.vault.caFile or config.azure.caFile.
+caBundle: ""
+# A Secret of type kubernetes.io/tls, which appears in /etc/bookend-tls, for config.vault.clientCertFile and clientKeyFile.
+clientCertSecret: ""
+
+# The kubelet's credentials. The presets set these.
+kubelet:
+  kubeconfig: /var/lib/kubelet/kubeconfig
+  # Folders with the files that the kubeconfig names. They are mounted read-only, at the same paths.
+  folders: [/var/lib/kubelet/pki]
+  # Whether the kubeconfig runs a program, as on EKS.
+  execPlugin: false
+
+containerd:
+  criSocket: /run/containerd/containerd.sock
+  nriSocket: /var/run/nri/nri.sock
+
+# An init container that runs `bookend node-setup`. It restarts containerd if it has to change something.
+nodeSetup:
+  enabled: false
+  # Also install the gate, so that pods wait for their identity while the daemon is down.
+  gate: false
+  restartCommand: systemctl restart containerd
+  # How long `helm uninstall` gives every node to switch its gate off.
+  uninstallWait: 30s
+
+rbac:
+  create: true
+  # Audiences besides the configured ones, such as those in ServiceAccounts' eks.amazonaws.com/audience.
+  extraAudiences: []
+  # Limits the audience rule to ServiceAccounts of these names, in any namespace.
+  serviceAccountNames: []
+
+metrics:
+  # A port of the host's. 0 turns metrics off.
+  port: 9479
+  # "[::]" for an IPv6 cluster.
+  host: 0.0.0.0
+  # These two need the Prometheus operator.
+  podMonitor: false
+  prometheusRule: false
+
+log:
+  format: text
+  level: info
+  # Also log to /var/log/bookend/bookend.log on the node, rotated.
+  file: false
+
+# From docs/performance.md. There are no limits: a throttled daemon would miss containerd's deadline.
+resources:
+  requests:
+    cpu: 10m
+    memory: 32Mi
+
+# Such as HTTPS_PROXY and NO_PROXY.
+env: []
+nodeSelector: {}
+tolerations:
+  - operator: Exists
+podAnnotations: {}
+seLinuxOptions: {}
+# The time that stops in flight get when Bookend's own pod is replaced.
+terminationGracePeriodSeconds: 180
+maxSurge: 10%

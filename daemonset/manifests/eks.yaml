@@ -1,0 +1,207 @@
+# Rendered from the chart by `cargo xtask manifests`. Set the image before you apply it.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: bookend
+---
+# Source: bookend/templates/rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: bookend
+  namespace: bookend
+  labels:
+    app.kubernetes.io/name: bookend
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: bookend/templates/configmap.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: bookend
+  namespace: bookend
+  labels:
+    app.kubernetes.io/name: bookend
+    app.kubernetes.io/version: "0.1.0"
+data:
+  config.yaml: |
+    aws:
+      enabled: true
+      regionalSts: true
+    azure:
+      enabled: false
+    mode: observe
+    sidecars:
+      enabled: true
+    vault:
+      address: ""
+
+---
+# Source: bookend/templates/rbac.yaml
+# From Kubernetes 1.33, a node gets a token for one of its pods only if the pod's spec or this rule names the audience.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: bookend-audiences
+  labels:
+    app.kubernetes.io/name: bookend
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    verbs: [request-serviceaccounts-token-audience]
+    resources: ["sts.amazonaws.com"]
+---
+# Source: bookend/templates/rbac.yaml
+# Before Kubernetes 1.34, a node cannot read its pods' ServiceAccounts.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: bookend-read-accounts
+  labels:
+    app.kubernetes.io/name: bookend
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - {apiGroups: [""], resources: [serviceaccounts], verbs: [get]}
+---
+# Source: bookend/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: bookend-audiences
+  labels:
+    app.kubernetes.io/name: bookend
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bookend-audiences}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
+---
+# Source: bookend/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: bookend-read-accounts
+  labels:
+    app.kubernetes.io/name: bookend
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bookend-read-accounts}
+subjects:
+  - {kind: ServiceAccount, name: bookend, namespace: bookend}
+
+---
+# Source: bookend/templates/daemonset.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: bookend
+  namespace: bookend
+  labels:
+    app.kubernetes.io/name: bookend
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: bookend
+  updateStrategy:
+    # The new daemon is connected before the old one hands over. It declares no port, or it could not be scheduled.
+    rollingUpdate:
+      maxSurge: 10%
+      maxUnavailable: 0
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: bookend
+        app.kubernetes.io/version: "0.1.0"
+        bookend.dev/daemon: "true"
+    spec:
+      # So that it needs no CNI, which may itself be waiting for Bookend.
+      hostNetwork: true
+      dnsPolicy: Default
+      priorityClassName: system-node-critical
+      nodeSelector:
+        kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+                  - {key: type, operator: NotIn, values: [virtual-kubelet]}
+      tolerations:
+        - operator: Exists
+      securityContext:
+        runAsUser: 0
+        seccompProfile: {type: RuntimeDefault}
+      # To reach containers' processes and the host's mount namespace.
+      hostPID: true
+      serviceAccountName: bookend
+      automountServiceAccountToken: true
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 180
+      containers:
+        - name: bookend
+          image: "bookend:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - run
+            - --probe-socket=/probe/bookend.sock
+            - --log-format=text
+            - --log-level=info
+            - --metrics-address=0.0.0.0:9479
+          # As variables, so that `bookend doctor` and `bookend status` in this container need no flags.
+          env:
+            - {name: BOOKEND_CONFIG, value: /etc/bookend/config.yaml}
+            - {name: BOOKEND_KUBECONFIG, value: "/var/lib/kubelet/kubeconfig"}
+            - {name: BOOKEND_CRI_SOCKET, value: "/run/containerd/containerd.sock"}
+            - {name: BOOKEND_NRI_SOCKET, value: "/var/run/nri/nri.sock"}
+            - name: BOOKEND_NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+          readinessProbe:
+            exec: {command: [/bookend, status, --probe=readyz, --socket=/probe/bookend.sock]}
+            periodSeconds: 10
+            timeoutSeconds: 10
+          livenessProbe:
+            exec: {command: [/bookend, status, --probe=healthz, --socket=/probe/bookend.sock]}
+            initialDelaySeconds: 30
+            periodSeconds: 30
+            timeoutSeconds: 10
+          resources:
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            # The runtime's default profile forbids mounts, and tracing under another profile.
+            appArmorProfile: {type: Unconfined}
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add:
+                - CHOWN # to give token files to the pod's user
+                - DAC_OVERRIDE # to trace a sidecar while it stops
+                - KILL # to signal a sidecar's processes
+                - SYS_ADMIN # to write termination messages and run httpGet hooks; run the kubelet's exec plugin on the host
+                - SYS_CHROOT # to write termination messages and run httpGet hooks; run the kubelet's exec plugin on the host
+                - SYS_PTRACE # to trace a sidecar while it stops; write termination messages and run httpGet hooks; run the kubelet's exec plugin on the host
+          volumeMounts:
+            - {name: config, mountPath: /etc/bookend, readOnly: true}
+            - {name: probe, mountPath: /probe}
+            - {name: state, mountPath: /run/bookend, mountPropagation: HostToContainer}
+            - {name: gate, mountPath: /var/lib/bookend}
+            - {name: nri, mountPath: /var/run/nri, readOnly: true}
+            # Containers' root file systems are mounted below this, and have to be able to go.
+            - {name: cri, mountPath: /run/containerd, readOnly: true, mountPropagation: HostToContainer}
+            - {name: kubeconfig, mountPath: /var/lib/kubelet/kubeconfig, readOnly: true}
+            - {name: credentials-0, mountPath: /etc/kubernetes/pki, readOnly: true}
+      volumes:
+        - {name: config, configMap: {name: bookend}}
+        - {name: probe, emptyDir: {}}
+        # Tokens and secrets, which containerd mounts from the host, and state that outlives this pod.
+        - {name: state, hostPath: {path: /run/bookend, type: DirectoryOrCreate}}
+        # The gate's policy, and the lock that shows it running.
+        - {name: gate, hostPath: {path: /var/lib/bookend, type: DirectoryOrCreate}}
+        # The sockets' folders, because containerd makes new sockets each time it starts.
+        - {name: nri, hostPath: {path: /var/run/nri, type: DirectoryOrCreate}}
+        - {name: cri, hostPath: {path: /run/containerd, type: Directory}}
+        # Bookend acts as the node, so that it can get tokens only for this node's pods.
+        - {name: kubeconfig, hostPath: {path: /var/lib/kubelet/kubeconfig, type: File}}
+        - {name: credentials-0, hostPath: {path: /etc/kubernetes/pki, type: Directory}}
