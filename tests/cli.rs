@@ -159,3 +159,10 @@ fn bad_input_names_the_cause_and_the_remedy() {
         assert!(code == 2 && wanted.iter().all(|want| errors.contains(want)), "{arguments}: {errors}");
     }
 }
+
+#[test]
+fn the_manual_shows_the_real_defaults() {
+    let page = include_str!("../docs/configuration.md");
+    let shown = page.split("```yaml").nth(1).unwrap().split("```").next().unwrap();
+    assert_eq!(bookend::config::parse(shown.as_bytes()).unwrap(), bookend::config::Config::default());
+}

@@ -6,10 +6,10 @@
 pub mod annotations;
 pub mod client;
 pub mod keeper;
-mod lease;
+pub mod lease;
 pub mod plan;
 pub mod renderer;
 mod resolve;
-mod session;
+pub mod session;
 pub mod template;
 pub mod volume;

@@ -65,7 +65,7 @@ fn after_containerd_restarts_it_reconnects_and_clears_pods_that_it_never_heard_e
 }
 
 #[test]
-fn a_stop_stays_neutral_through_a_restart_of_containerd() {
+fn a_stop_keeps_its_tracer_through_a_restart_of_containerd() {
     let team = team("mid-stop");
     let _daemon = Daemon::start(json!({}));
     let pod = team
@@ -77,7 +77,9 @@ fn a_stop_stays_neutral_through_a_restart_of_containerd() {
     Service("containerd").stop();
     until_true("the sidecar to exit meanwhile", || kill(Pid::from_raw(proxy), None).is_err());
     Service("containerd").start("");
-    assert_eq!(pod.end(), "Succeeded");
+    // Only the tracer can know this. The phase tells nothing: containerd 2.1 loses any exit that it was not there for.
+    assert_eq!(daemon::logged(&pod, "stopped"), "it exited with 2");
+    assert!(text(&pod.reaches("azwi-proxy", "terminated")["message"]).contains("it exited with 2"));
 }
 
 #[test]
