@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
 use serde_json::{Map, Value};
 
@@ -49,7 +49,11 @@ pub fn read(bytes: &[u8]) -> Result<Vec<Document>> {
     {
         return Ok(values.into_iter().map(|v| Document { value: without_nulls(v), ..Document::default() }).collect());
     }
-    as_yaml
+    match text.lines().position(|line| line.contains('\u{a0}')) {
+        Some(index) => as_yaml
+            .with_context(|| format!("line {} has a no-break space, which YAML does not take for a space", index + 1)),
+        None => as_yaml,
+    }
 }
 
 fn without_nulls(value: Value) -> Value {

@@ -152,6 +152,8 @@ fn bad_input_names_the_cause_and_the_remedy() {
         ("explain -f /no/such".into(), "", &["cannot read /no/such"]),
         ("explain -f -".into(), "# empty\n", &["no Kubernetes objects"]),
         ("explain -f -".into(), "a: [\n", &["line 2", "not valid YAML"]),
+        ("explain -f -".into(), &JOB.replace("  name: reporter", "  name: Reporter"), &["line 1", "would reject"]),
+        ("explain -f -".into(), "a:\u{a0}1\nb: 2\n", &["line 1 has a no-break space"]),
         ("explain -f -".into(), "replicas: 3\n", &["line 1", "it has no kind"]),
         ("explain -f -".into(), &JOB.replace("use: \"true\"", "use: true"), &["line 19", "put it in quotes"]),
     ] {

@@ -11,8 +11,8 @@ use crate::gate::policy::Policy;
 
 /// Polling sees every way of replacing a file, a ConfigMap's swap of links included.
 const POLL: Duration = Duration::from_secs(1);
-/// A change counts once the file has stayed the same for this long. One that is being rewritten is empty for a moment,
-/// and an empty file is valid.
+/// A change counts once the file has stayed the same for this long. One that is being rewritten is half there for a
+/// moment, and half a file may be valid.
 const STEADY: Duration = Duration::from_millis(250);
 const GATE_CHECK: Duration = Duration::from_secs(5);
 /// A daemon that runs this long after an uninstall switched the gate off belongs to a new install.
@@ -32,8 +32,14 @@ pub async fn follow(node: &Node) -> Infallible {
         if read() != found {
             continue;
         }
-        let parsed = found
-            .clone()
+        // What a failed copy leaves. Taken at its word, it would turn `observe` into `enforce`.
+        let emptied = known.is_some() && found.as_ref().is_ok_and(|bytes| bytes.trim_ascii().is_empty());
+        let text = if emptied {
+            Err("the file has become empty; write {} to ask for the defaults".into())
+        } else {
+            found.clone()
+        };
+        let parsed = text
             .and_then(|bytes| config::parse(&bytes).map_err(|error| format!("{error:#}").trim().replace("\n ", ";")));
         match &parsed {
             Ok(config) if *config == *node.config() => {}

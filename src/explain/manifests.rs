@@ -82,6 +82,14 @@ impl Manifests {
             own.name = value["metadata"]["generateName"].as_str().unwrap_or("unnamed").into();
         }
         if kind == "ServiceAccount" {
+            let name = value["metadata"]["name"].as_str().unwrap_or_default();
+            let plain =
+                name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte));
+            if !plain || !name.ends_with(|c: char| c.is_ascii_alphanumeric()) {
+                bail!(
+                    "line {line}: Kubernetes would reject the ServiceAccount's name, {name:?}; use a-z, 0-9, - and ."
+                );
+            }
             self.accounts.push(ServiceAccount { metadata: own });
             return Ok(());
         }

@@ -175,9 +175,12 @@ impl Soak {
         let at_rest = self
             .daemon
             .as_ref()
-            .map(|daemon| (daemon::resident(daemon.pid()), daemon.open_files().len()))
+            .map(|daemon| (daemon::resident(daemon.pid()).1, daemon.open_files().len()))
             .unwrap_or_default();
-        println!("after {end} Jobs: {:.1} MB, {} open files, nothing in the state folder", at_rest.0, at_rest.1);
+        println!(
+            "after {end} Jobs: {:.1} MB of heap and stacks, {} open files, nothing in the state folder",
+            at_rest.0, at_rest.1
+        );
         at_rest
     }
 }
@@ -211,6 +214,7 @@ pub fn run(&Arguments { jobs, seed }: &Arguments) -> Result<()> {
     let bare = daemon::log().iter().filter(|line| text(&line["message"]).ends_with(" without its identity")).count();
     let sound: usize = [COMPLETE, IN_FLIGHT, BY_RUNTIME].iter().filter_map(|outcome| soak.outcomes.get(outcome)).sum();
     ensure!(sound as u64 == jobs && bare == 0, "a promise was broken ({bare} containers were reported bare)");
+    ensure!(api::writes_by_bookend().is_empty(), "the audit log shows a write other than a TokenRequest");
     ensure!(late.0 <= early.0 + 2.0 && late.1 <= early.1 + 8, "memory and files grew from {early:?} to {late:?}");
     Ok(())
 }

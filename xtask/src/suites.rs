@@ -122,7 +122,7 @@ pub fn run(choice: &Choice) -> Result<()> {
             fs::read_to_string(log)?
         );
         ensure!(passed, "{name} failed; its logs are in {}", node.folder.display());
-        Ok(())
+        node.end()
     });
     let failures: Vec<_> = results.into_iter().filter_map(Result::err).map(|error| format!("{error:#}")).collect();
     ensure!(failures.is_empty(), "{}", failures.join("\n"));

@@ -67,6 +67,15 @@ pub fn calls_by_bookend() -> Vec<Value> {
         .collect()
 }
 
+/// Those that are writes, other than TokenRequests. There should never be any.
+pub fn writes_by_bookend() -> Vec<Value> {
+    let harmless = |call: &Value| match text(&call["verb"]) {
+        "create" => call["objectRef"]["resource"] == "serviceaccounts" && call["objectRef"]["subresource"] == "token",
+        verb => ["get", "list", "watch"].contains(&verb),
+    };
+    calls_by_bookend().into_iter().filter(|call| !harmless(call)).collect()
+}
+
 /// A namespace of one test's own. Dropping it removes its workloads.
 pub struct Namespace(pub String);
 

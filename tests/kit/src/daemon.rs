@@ -118,12 +118,12 @@ impl Drop for Daemon {
     }
 }
 
-/// A process's resident memory, in MB.
-pub fn resident(pid: impl std::fmt::Display) -> f64 {
+/// A process's resident memory, and the part of it that is not pages of a file, in MB.
+pub fn resident(pid: impl std::fmt::Display) -> (f64, f64) {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let kib =
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse::<f64>().ok());
-    kib.unwrap_or(0.0) * 1024.0 / 1e6
+        |name| status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<f64>().ok());
+    ["VmRSS:", "RssAnon:"].map(|name| kib(name).unwrap() * 1024.0 / 1e6).into()
 }
 
 fn read_status(flags: &str) -> Value {

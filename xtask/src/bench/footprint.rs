@@ -14,8 +14,8 @@ use testkit::{in_parallel, pause, vault};
 use super::starts::with_agent;
 use super::statistics::{interval, quantile};
 
-/// Long enough to hold two of the daemon's periodic passes.
-const IDLE_SECONDS: f64 = 60.0;
+/// Long enough for every pod to read its Vault secret again, once.
+const IDLE_SECONDS: f64 = 300.0;
 
 /// The processor seconds of the daemon's threads, and of the renderers that it has waited for.
 fn cpu(daemon: &Daemon) -> Result<(f64, f64)> {
@@ -27,7 +27,7 @@ fn cpu(daemon: &Daemon) -> Result<(f64, f64)> {
 
 pub fn run(team: &Namespace, daemon: &Daemon, gate: &Gate) -> Result<()> {
     pause(2.0);
-    let (empty, earlier_calls) = (resident(daemon.pid()), api::calls_by_bookend().len());
+    let (empty, earlier_calls) = (resident(daemon.pid()).0, api::calls_by_bookend().len());
     println!("No pods: {empty:.1} MB");
     let template = Template::new([idle("app")]).azure().account("app").vault(&[vault::PASSWORD_FILE]);
     for numbers in [0..20, 20..200] {
@@ -35,15 +35,16 @@ pub fn run(team: &Namespace, daemon: &Daemon, gate: &Gate) -> Result<()> {
         in_parallel(4, numbers, |n| team.pod(&format!("n{n}"), &template).reaches("app", "running"));
         pause(3.0);
         let started = cpu(daemon)?;
-        pause(IDLE_SECONDS);
-        let (memory, idle) = (resident(daemon.pid()), (cpu(daemon)?.0 - started.0) / IDLE_SECONDS * 1e3);
+        let rest = if pods == 200 { IDLE_SECONDS } else { 30.0 };
+        pause(rest);
+        let (memory, idle) = (resident(daemon.pid()).0, (cpu(daemon)?.0 - started.0) / rest * 1e3);
         let each = (started.0 + started.1 - before.0 - before.1) / added * 1e3;
         println!(
-            "{pods} pods: {memory:.1} MB ({:.0} kB a pod), idle {idle:.2} millicores, {each:.1} ms of CPU for each pod added",
+            "{pods} pods: {memory:.1} MB ({:.0} kB a pod), idle {idle:.2} millicores over {rest} s, {each:.1} ms of CPU for each pod added",
             (memory - empty) * 1e3 / pods as f64
         );
     }
-    println!("The gate: {:.1} MB", resident(gate.pid()));
+    println!("The gate: {:.1} MB", resident(gate.pid()).0);
     let count =
         |bucket: &str| metric("bookend_create_container_seconds_bucket", &format!("le=\"{bucket}\",prepared=\"true\""));
     let within =
@@ -84,12 +85,7 @@ pub fn run(team: &Namespace, daemon: &Daemon, gate: &Gate) -> Result<()> {
 
     let agent = team.pod("agent", &with_agent()).pid("vault-agent");
     pause(5.0);
-    let status = std::fs::read_to_string(format!("/proc/{agent}/status"))?;
-    let private = status.lines().find(|line| line.starts_with("RssAnon")).unwrap_or_default().split_whitespace().nth(1);
-    println!(
-        "One vault agent: {:.1} MB, of which {} kB is not shared with other agents",
-        daemon::resident(agent),
-        private.unwrap_or("?")
-    );
+    let (all, private) = resident(agent);
+    println!("One vault agent: {all:.1} MB, of which {private:.1} MB is not shared with other agents");
     Ok(())
 }

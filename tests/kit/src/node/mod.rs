@@ -87,6 +87,19 @@ impl Node {
         Ok(node)
     }
 
+    /// Ends the node as Ctrl-C would, by closing the warden's pipe, and checks that nothing is left of it.
+    pub fn end(self) -> Result<()> {
+        let (group, init) = (format!("bookend-node-{}", self.warden.id()), format!("/proc/{}", self.init));
+        drop(self);
+        let groups =
+            crate::run(&mut command("find /sys/fs/cgroup -ignore_readdir_race -name bookend-node-* -prune", &[]))?;
+        ensure!(
+            !Path::new(&init).exists() && !groups.lines().any(|path| path.ends_with(&group)),
+            "the node left something behind"
+        );
+        Ok(())
+    }
+
     /// A command that runs on the node, as the cluster's administrator.
     pub fn command(&self, program: &Path) -> Command {
         let mut command = command(&format!("nsenter -t {} -n -m -p -u -i -C --wdns=/", self.init), &[&program]);

@@ -166,3 +166,19 @@ fn the_operators_client_certificate_opens_a_vault_that_asks_for_one() {
         team.pod(name, &Template::new([idle("app")]).vault(&[("agent-inject-template-x", &template)])).event(cause);
     }
 }
+
+/// No policy is loaded here, so this shows that the files get the label, and not what a policy makes of it.
+#[test]
+fn where_files_have_selinux_labels_the_pods_get_the_configured_one() {
+    let team = team("selinux");
+    vault::start();
+    daemon::allow_audiences();
+    fs::create_dir("/run/labelled").unwrap();
+    xattr::set("/run/labelled", "security.selinux", b"system_u:object_r:var_run_t:s0").unwrap();
+    let _daemon = Daemon::spawn(json!({}), "bookend run --state-dir /run/labelled").ready();
+    let app = team.pod("app", &server().vault(&[vault::PASSWORD_FILE])).pid("app");
+    for path in [AZURE_TOKEN, "/var/run/secrets/azure/wi", AWS_TOKEN, "/vault/secrets", "/vault/secrets/password"] {
+        let label = xattr::get(format!("/proc/{app}/root{path}"), "security.selinux").unwrap().unwrap_or_default();
+        assert!(label.starts_with(b"system_u:object_r:container_file_t:s0"), "{path}");
+    }
+}

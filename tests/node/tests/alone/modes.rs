@@ -65,6 +65,8 @@ fn observe_enforce_and_drain_follow_the_file_on_one_connection() {
 
     std::fs::write(daemon.config_file(), "mode: enforce\nazure: {enabled: maybe}").unwrap();
     until_true("the bad edit to show", || text(&daemon.status()["configProblem"]).contains("line 2: azure.enabled"));
+    std::fs::write(daemon.config_file(), "").unwrap();
+    until_true("the empty file to show", || text(&daemon.status()["configProblem"]).contains("has become empty"));
     assert_eq!(left_out.log("azwi-proxy"), "ready\n", "the last good configuration stays in force");
 
     daemon.reconfigure(json!({"mode": "drain"}));

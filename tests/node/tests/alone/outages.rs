@@ -7,7 +7,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use node_tests::{UNTIL_TOLD, needs_identity, team, tell};
 use serde_json::json;
-use testkit::api::text;
+use testkit::api::{self, text};
 use testkit::daemon::{self, Daemon};
 use testkit::node::{METADATA_ADDRESS, Service};
 use testkit::pod::*;
@@ -85,6 +85,8 @@ fn a_stop_keeps_its_tracer_through_a_restart_of_containerd() {
 #[test]
 fn a_full_tmpfs_refuses_new_pods_and_keeps_running_ones_fresh() {
     let team = team("full");
+    // Their folders would be freed later, and make room.
+    until_true("earlier tests' pods to go", || api::items("/api/v1/pods").is_empty());
     must("mkdir /run/small");
     must("mount -t tmpfs -o size=2m tmpfs /run/small");
     daemon::allow_audiences();

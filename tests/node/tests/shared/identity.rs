@@ -43,13 +43,7 @@ fn an_azure_job_gets_its_identity_and_completes_despite_its_proxy() {
         .filter(|c| c["objectRef"]["namespace"] == "azure-job" && c["responseStatus"]["code"].as_u64() < Some(300))
         .collect();
     assert_eq!(about_pod.iter().map(|call| text(&call["verb"])).collect::<Vec<_>>(), ["get", "create", "create"]);
-    assert_only_token_requests_write(&calls);
-}
-
-fn assert_only_token_requests_write(calls: &[Value]) {
-    for call in calls.iter().filter(|call| !["get", "list", "watch"].contains(&text(&call["verb"]))) {
-        assert_eq!((text(&call["verb"]), text(&call["objectRef"]["subresource"])), ("create", "token"), "{call}");
-    }
+    assert_eq!(api::writes_by_bookend(), [Value::Null; 0]);
 }
 
 #[test]
