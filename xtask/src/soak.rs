@@ -154,7 +154,7 @@ impl Soak {
         let (team, seed, end) = (&self.team, self.seed, jobs.end);
         self.deck.clear();
         std::thread::scope(|scope| {
-            let work = scope.spawn(move || in_parallel(14, jobs, |number| run_job(team, number, seed)));
+            let work = scope.spawn(move || in_parallel(24, jobs, |number| run_job(team, number, seed)));
             while !work.is_finished() {
                 pause(3.0 + self.rng.f64() * 6.0);
                 if self.deck.is_empty() {

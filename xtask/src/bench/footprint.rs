@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use testkit::api::{self, Namespace, text};
-use testkit::daemon::{self, Daemon, Gate, metric, resident};
+use testkit::daemon::{Daemon, Gate, metric, resident};
 use testkit::node::METADATA_ADDRESS;
 use testkit::pod::{Template, idle};
 use testkit::server::Client;
@@ -35,12 +35,9 @@ pub fn run(team: &Namespace, daemon: &Daemon, gate: &Gate) -> Result<()> {
         in_parallel(4, numbers, |n| team.pod(&format!("n{n}"), &template).reaches("app", "running"));
         pause(3.0);
         let started = cpu(daemon)?;
-        let rest = if pods == 200 { IDLE_SECONDS } else { 30.0 };
-        pause(rest);
-        let (memory, idle) = (resident(daemon.pid()).0, (cpu(daemon)?.0 - started.0) / rest * 1e3);
-        let each = (started.0 + started.1 - before.0 - before.1) / added * 1e3;
+        let (memory, each) = (resident(daemon.pid()).0, (started.0 + started.1 - before.0 - before.1) / added * 1e3);
         println!(
-            "{pods} pods: {memory:.1} MB ({:.0} kB a pod), idle {idle:.2} millicores over {rest} s, {each:.1} ms of CPU for each pod added",
+            "{pods} pods: {memory:.1} MB ({:.0} kB a pod), {each:.1} ms of CPU for each pod added",
             (memory - empty) * 1e3 / pods as f64
         );
     }
@@ -87,5 +84,13 @@ pub fn run(team: &Namespace, daemon: &Daemon, gate: &Gate) -> Result<()> {
     pause(5.0);
     let (all, private) = resident(agent);
     println!("One vault agent: {all:.1} MB, of which {private:.1} MB is not shared with other agents");
+
+    let before = cpu(daemon)?;
+    pause(IDLE_SECONDS);
+    let (after, memory) = (cpu(daemon)?, resident(daemon.pid()).0);
+    println!(
+        "Idle with 200 pods: {:.2} millicores, and then {memory:.1} MB",
+        (after.0 + after.1 - before.0 - before.1) / IDLE_SECONDS * 1e3
+    );
     Ok(())
 }

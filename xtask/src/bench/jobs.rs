@@ -7,11 +7,11 @@ use std::os::unix::fs::MetadataExt;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use testkit::api::{self, Namespace, Pod, text};
-use testkit::pause;
 use testkit::pod::{Template, sidecar, with};
+use testkit::{daemon, node, pause};
 
-use super::now;
 use super::statistics::{compare, interval, mean, median};
+use super::{now, seconds};
 
 fn variants() -> [(&'static str, Template); 5] {
     let main = || sidecar("main", "--run 2000");
@@ -41,9 +41,24 @@ fn shown_by_cri(pod: &Pod) -> Result<f64> {
     Ok(file.ctime() as f64 + file.ctime_nsec() as f64 / 1e9)
 }
 
+fn decided(pod: &Pod) -> Result<f64> {
+    seconds(text(&daemon::lines(pod, "stopping").first().context("no stop in the log")?["timestamp"]))
+}
+
+/// When containerd logged that it is about to signal the sidecar.
+fn asked(pod: &Pod) -> Result<f64> {
+    let id = text(&pod.status("side")["containerID"]).replace("containerd://", "");
+    let log = std::fs::read_to_string(format!("{}/containerd.log", node::FOLDER))?;
+    let line = log.lines().find(|line| line.contains(&id) && line.contains("with signal"));
+    seconds(line.and_then(|line| line.split('"').nth(1)).context("no stop in containerd's log")?)
+}
+
 pub fn run(team: &Namespace, samples: usize) -> Result<()> {
-    let events =
-        api::AGENT.get(format!("{}{}", api::PROXY, team.path("jobs?watch=true"))).call()?.into_body().into_reader();
+    let events = api::AGENT
+        .get(format!("{}{}", api::PROXY, team.path("jobs?watch=true&resourceVersion=0")))
+        .call()?
+        .into_body()
+        .into_reader();
     let total = samples * variants().len();
     let watcher = std::thread::spawn(move || {
         let mut ended = HashMap::new();
@@ -54,10 +69,10 @@ pub fn run(team: &Namespace, samples: usize) -> Result<()> {
                 ended.entry(text(&job["metadata"]["name"]).to_owned()).or_insert_with(now);
             }
             if ended.len() == total {
-                break;
+                return Ok(ended);
             }
         }
-        Ok(ended)
+        anyhow::bail!("the watch on Jobs ended early")
     });
     let mut began = HashMap::new();
     for round in 0..samples {
@@ -82,9 +97,12 @@ pub fn run(team: &Namespace, samples: usize) -> Result<()> {
     };
     let exit = |pod: &Pod| stamp(pod, "main");
     compare("Main's exit to the signal, median ms", &to_signal("ours", exit)?, &to_signal("native", exit)?, median);
-    println!(
-        "CRI shows the exit to the signal, median ms: {}",
-        interval([&to_signal("ours", shown_by_cri)?], |[set]| median(set))
-    );
+    for (what, from) in [
+        ("CRI shows the exit", shown_by_cri as fn(&Pod) -> _),
+        ("Bookend decides", decided),
+        ("containerd has the call", asked),
+    ] {
+        println!("{what}, to the signal, median ms: {}", interval([&to_signal("ours", from)?], |[set]| median(set)));
+    }
     Ok(())
 }

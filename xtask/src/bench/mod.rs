@@ -15,7 +15,7 @@ use testkit::{cloud, must, until_true, vault};
 #[derive(clap::Args)]
 pub struct Arguments {
     /// For each side of each comparison
-    #[arg(long, default_value_t = 40)]
+    #[arg(long, default_value_t = 30)]
     samples: usize,
     #[arg(long, value_delimiter = ',', default_value = "jobs,starts,bursts,footprint", value_parser = ["jobs", "starts", "bursts", "footprint"])]
     parts: Vec<String>,
@@ -23,6 +23,11 @@ pub struct Arguments {
 
 fn now() -> f64 {
     std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}
+
+/// An RFC 3339 time, in the terms of `now`.
+fn seconds(stamp: &str) -> Result<f64> {
+    Ok(must(&format!("date -d {stamp} +%s.%N")).trim().parse()?)
 }
 
 /// Removes every pod, so that one part does not weigh on the next.

@@ -7,10 +7,10 @@ use serde_json::json;
 use testkit::api::{self, Namespace, Pod};
 use testkit::daemon::{self, Daemon};
 use testkit::pod::*;
-use testkit::{cloud, in_parallel, must, node, pause, tools, until, vault};
+use testkit::{cloud, in_parallel, node, pause, tools, until, vault};
 
 use super::statistics::{compare, mean};
-use super::{clear, now};
+use super::{clear, now, seconds};
 
 const BURST: usize = 50;
 const BURSTS: usize = 3;
@@ -82,7 +82,7 @@ fn start_time(pod: &Pod, created: f64) -> Result<f64> {
             .filter(|log| log.contains("ready"))
     });
     let stamp = line.split(' ').next().context("no stamp")?;
-    Ok(must(&format!("date -d {stamp} +%s.%N")).trim().parse::<f64>()? - created)
+    Ok(seconds(stamp)? - created)
 }
 
 pub fn one_by_one(team: &Namespace, samples: usize) -> Result<()> {
@@ -92,14 +92,14 @@ pub fn one_by_one(team: &Namespace, samples: usize) -> Result<()> {
         let mut order = [0, 1, 2, 3];
         fastrand::shuffle(&mut order);
         let pods = order.map(|kind| {
-            pause(0.5 + fastrand::f64());
+            pause(0.3 + fastrand::f64());
             (kind, now(), team.pod(&format!("kind{kind}-{round}"), &variants[kind]))
         });
         for (kind, created, pod) in &pods {
             times[*kind].push(start_time(pod, *created)?);
         }
         // Removing pods is work too, and is over before the next round begins.
-        if round % 10 == 9 {
+        if round % 15 == 14 {
             clear(team);
         }
     }
