@@ -85,13 +85,14 @@ impl Keeper<'_> {
     /// `record` names the state file for the token's life.
     pub async fn token(&self, cluster: &Cluster, spec: &Spec, record: &str) -> Infallible {
         let mut life = self.folder.load::<Life>(record).filter(|_| self.folder.path.join(&spec.file).exists());
+        let mut earliest = life.map(|life| life.not_before(Moment::now(), fastrand::f64()));
         let mut changes = self.config.clone();
         loop {
             if let Some(life) = life {
                 (self.report)(Progress::Ready(Some(life.expires)));
-                let jitter = fastrand::f64();
+                let (jitter, earliest) = (fastrand::f64(), earliest.take().unwrap_or_default());
                 loop {
-                    let due = life.refresh_at(changes.borrow_and_update().tokens.max_age.0, jitter);
+                    let due = life.refresh_at(changes.borrow_and_update().tokens.max_age.0, jitter).max(earliest);
                     tokio::select! {
                         () = due.arrive() => break,
                         Ok(()) = changes.changed() => {}

@@ -55,6 +55,12 @@ impl Life {
         let life = self.expires.since(self.issued).max(Duration::from_secs(60));
         self.issued.plus(life.mul_f64(0.8).min(max_age).mul_f64(1.0 - jitter / 20.0))
     }
+
+    /// The earliest that a daemon which has just started replaces it. After an outage every node's tokens are overdue
+    /// at once, so this spreads them over up to two minutes, as far as the life that is left allows.
+    pub fn not_before(self, now: Moment, jitter: f64) -> Moment {
+        now.plus((self.expires.since(now) / 10).min(Duration::from_secs(120)).mul_f64(jitter))
+    }
 }
 
 #[cfg(test)]
@@ -77,6 +83,16 @@ mod tests {
         ] {
             assert_eq!(access(&from_yaml(&format!("spec: {{{spec}}}"))), Access { mode, user: owner, group }, "{spec}");
         }
+    }
+
+    #[test]
+    fn overdue_tokens_are_spread_out_but_never_past_their_end() {
+        let wait = |left: u64| {
+            Life { issued: Moment(0), expires: Moment(5000 + left * 1000) }
+                .not_before(Moment(5000), 1.0)
+                .since(Moment(5000))
+        };
+        assert_eq!([7200, 600, 0].map(|left| wait(left).as_secs()), [120, 60, 0]);
     }
 
     #[test]
