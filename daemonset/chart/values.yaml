@@ -76,7 +76,7 @@ resources:
     cpu: 10m
     memory: 32Mi
 
-# Such as HTTPS_PROXY and NO_PROXY.
+# Such as HTTPS_PROXY, for Entra. It holds for the API server too, unless NO_PROXY names that.
 env: []
 nodeSelector: {}
 tolerations:

@@ -132,6 +132,21 @@ pub fn relay(address: &str, target: String, delay: std::time::Duration) {
     });
 }
 
+/// An HTTPS proxy. It sends on each address that it is asked to connect to.
+pub fn proxy(address: &str) -> std::sync::mpsc::Receiver<String> {
+    let (asked, targets) = std::sync::mpsc::channel();
+    accept(address, move |mut client| {
+        let (words, ..) = read_message(&mut BufReader::new(&client))?;
+        let mut server = TcpStream::connect(&words[1])?;
+        let _ = asked.send(words[1].clone());
+        client.write_all(b"HTTP/1.1 200 OK\r\n\r\n")?;
+        let (mut from_server, mut to_client) = (server.try_clone()?, client.try_clone()?);
+        std::thread::spawn(move || io::copy(&mut from_server, &mut to_client));
+        io::copy(&mut client, &mut server).map(drop)
+    });
+    targets
+}
+
 /// One connection, on which requests go out exactly as they are written.
 pub struct Client(BufReader<TcpStream>);
 

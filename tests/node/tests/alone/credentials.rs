@@ -182,3 +182,21 @@ fn where_files_have_selinux_labels_the_pods_get_the_configured_one() {
         assert!(label.starts_with(b"system_u:object_r:container_file_t:s0"), "{path}");
     }
 }
+
+#[test]
+fn the_exchange_with_entra_goes_through_the_proxy_and_vault_does_not() {
+    let team = team("proxied");
+    vault::start();
+    daemon::allow_audiences();
+    let targets = testkit::server::proxy("127.0.0.1:3128");
+    let _daemon = Daemon::spawn(json!({}), "env HTTPS_PROXY=http://127.0.0.1:3128 bookend run").ready();
+    let ask = format!("wget -qO- 'http://{}/metadata/identity/oauth2/token?resource=r'", node::METADATA_ADDRESS);
+    let pod =
+        team.pod("app", &Template::new([shell("main", &ask)]).endpoint().account("app").vault(&[vault::PASSWORD_FILE]));
+    assert!(pod.output("main").contains("proxied|app|"));
+    let targets: Vec<_> = targets.try_iter().collect();
+    assert!(
+        targets.iter().any(|target| cloud::ENTRA.ends_with(target)) && !targets.concat().contains("vault"),
+        "{targets:?}"
+    );
+}
