@@ -3,6 +3,7 @@
 mod admit;
 mod bare;
 mod connect;
+mod exits;
 mod http;
 mod lead;
 mod metrics;

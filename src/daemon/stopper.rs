@@ -10,22 +10,19 @@ use anyhow::Result;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
 use super::Node;
+use super::exits::Exits;
 use super::pods::Handle;
 use crate::config::Mode;
-use crate::cri::State;
 use crate::pod::Pod;
 use crate::sidecars::classify::{Roles, classify};
-use crate::sidecars::decide::{Target, Verdict, decide, never};
+use crate::sidecars::decide::{Target, Verdict, code_is_moot, decide, never};
 use crate::sidecars::stop::{Outcome, stop};
 use crate::store::Folder;
 use crate::time::Moment;
 
-/// NRI tells of an exit up to 140 ms before CRI does: how often to ask CRI until it agrees, and for how long.
-const CATCH_UP: (Duration, Duration) = (Duration::from_millis(2), Duration::from_secs(3));
 const AFTER_ERROR: Duration = Duration::from_secs(1);
 /// When a sidecar that could not be stopped is tried again. A debugger may have left by then.
 const AFTER_GIVING_UP: Duration = Duration::from_secs(60);
@@ -35,6 +32,7 @@ struct Stopper<'a> {
     handle: &'a Handle,
     folder: &'a Folder,
     mistakes: Vec<String>,
+    exits: Exits,
     /// By container id: the stops that are running, those that are not to be started before a moment, and those that
     /// cannot be done or are only being observed.
     in_flight: BTreeSet<String>,
@@ -51,6 +49,7 @@ pub async fn run(node: &Arc<Node>, handle: &Handle, folder: &Folder) -> Infallib
         handle,
         folder,
         mistakes: Vec::new(),
+        exits: Exits::default(),
         in_flight: BTreeSet::new(),
         paused: BTreeMap::new(),
         given_up: BTreeSet::new(),
@@ -93,15 +92,9 @@ impl Stopper<'_> {
         if config.mode == Mode::Drain && !self.folder.exists() {
             return Ok(("Bookend is draining, and takes no new pods".into(), None));
         }
-        let began = Instant::now();
-        for id in exiting {
-            while matches!(self.node.cri.state(&id).await?, Some(State::Running { .. })) && began.elapsed() < CATCH_UP.1
-            {
-                sleep(CATCH_UP.0.max(began.elapsed() / 50)).await;
-            }
-        }
-        let runs = self.node.cri.observe(&self.handle.uid).await?;
-        // The wait above may have been long.
+        let moot = |name: &str| code_is_moot(&pod, &roles, name);
+        let runs = self.exits.observe(&self.node.cri, &self.handle.uid, &exiting, moot).await?;
+        // That may have taken long.
         let pod = self.handle.pod().unwrap_or_default();
         let roles = classify(&pod, &config.sidecars);
         let observing = config.mode == Mode::Observe;

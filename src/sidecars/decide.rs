@@ -65,6 +65,16 @@ pub fn never(pod: &Pod, roles: &Roles) -> Option<String> {
     }
 }
 
+/// Whether this is a main container whose exit code cannot change what is decided.
+pub fn code_is_moot(pod: &Pod, roles: &Roles, name: &str) -> bool {
+    pod.spec.containers.iter().zip(&roles.members).any(|(container, member)| {
+        container.name == name
+            && member.kind == Kind::Main
+            && policy(pod, container) == RestartPolicy::Never
+            && container.restart_policy_rules.is_empty()
+    })
+}
+
 /// When the main container finished for good, or why it has not.
 fn finished(pod: &Pod, main: &Container, observed: &Observed) -> Result<Moment, &'static str> {
     let run = observed.runs.get(&main.name).ok_or("has not been created yet")?;
@@ -198,6 +208,26 @@ mod tests {
                 "spec: {{restartPolicy: {policy}, initContainers: [{{name: init, restartPolicy: Always}}], containers: {containers}}}"
             );
             assert_eq!(verdict(&pod, &format!("{states} istio-proxy=running")), want, "{policy} {main} {states}");
+        }
+    }
+
+    #[test]
+    fn an_exit_code_is_moot_only_for_a_main_that_never_restarts() {
+        let rules =
+            "restartPolicy: Never, restartPolicyRules: [{action: Restart, exitCodes: {operator: In, values: [42]}}]";
+        for (policy, main, name, want) in [
+            ("Never", "", "a", true),
+            ("OnFailure", "restartPolicy: Never", "a", true),
+            ("OnFailure", "", "a", false),
+            ("Never", "restartPolicy: OnFailure", "a", false),
+            ("Never", rules, "a", false),
+            ("Never", "", "istio-proxy", false),
+            ("Never", "", "init", false),
+        ] {
+            let containers =
+                format!("initContainers: [{{name: init}}], containers: [{{name: a, {main}}}, {{name: istio-proxy}}]");
+            let pod: Pod = from_yaml(&format!("spec: {{restartPolicy: {policy}, {containers}}}"));
+            assert_eq!(code_is_moot(&pod, &classify(&pod, &Default::default()), name), want, "{policy} {main} {name}");
         }
     }
 

@@ -1,7 +1,8 @@
 //! How long a Job takes, and how soon its sidecar is told to stop.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io::{BufRead, BufReader};
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Context, Result, ensure};
@@ -11,20 +12,28 @@ use testkit::pod::{Template, sidecar, with};
 use testkit::{daemon, node, pause};
 
 use super::statistics::{compare, interval, mean, median};
-use super::{now, seconds};
+use super::{clear, now, seconds};
 
-fn variants() -> [(&'static str, Template); 5] {
+/// Finished pods slow kubelet down, so they are cleared away after this many rounds.
+const BATCH: usize = 20;
+const TO_COMPLETE: &str = "Job to Complete";
+const TO_SIGNAL: &str = "Main's exit to the signal";
+
+fn variants() -> [(&'static str, Template); 7] {
     let main = || sidecar("main", "--run 2000");
-    let stopped = |flags| Template::new([sidecar("side", flags), main()]).bookend("sidecars", "side");
+    let stopped = |containers| Template::new(containers).bookend("sidecars", "side");
+    let ours = |flags| stopped([main(), sidecar("side", flags)]);
     let native = |flags| {
         Template::new([main()])
             .spec(json!({"initContainers": [with(sidecar("side", flags), json!({"restartPolicy": "Always"}))]}))
     };
     [
         ("none", Template::new([main()])),
-        ("ours", stopped("--on exit:2")),
+        ("ours", ours("--on exit:2")),
+        ("ours-first", stopped([sidecar("side", "--on exit:2"), main()])),
+        ("ours-on-failure", ours("--on exit:2").spec(json!({"restartPolicy": "OnFailure"}))),
         ("native", native("--on exit:2")),
-        ("ours-deaf", stopped("--on nothing")),
+        ("ours-deaf", ours("--on nothing")),
         ("native-deaf", native("--on nothing")),
     ]
 }
@@ -35,8 +44,8 @@ fn stamp(pod: &Pod, container: &str) -> Result<f64> {
 }
 
 /// containerd renames a container's status file into place just before CRI shows the change.
-fn shown_by_cri(pod: &Pod) -> Result<f64> {
-    let id = text(&pod.status("main")["containerID"]).replace("containerd://", "");
+fn shown_by_cri(pod: &Pod, container: &str) -> Result<f64> {
+    let id = text(&pod.status(container)["containerID"]).replace("containerd://", "");
     let file = std::fs::metadata(format!("/var/lib/containerd/io.containerd.grpc.v1.cri/containers/{id}/status"))?;
     Ok(file.ctime() as f64 + file.ctime_nsec() as f64 / 1e9)
 }
@@ -53,13 +62,14 @@ fn asked(pod: &Pod) -> Result<f64> {
     seconds(line.and_then(|line| line.split('"').nth(1)).context("no stop in containerd's log")?)
 }
 
-pub fn run(team: &Namespace, samples: usize) -> Result<()> {
+/// Runs each variant `rounds` times, and gives the seconds from creation to Complete, by the Job's name.
+fn batch(team: &Namespace, rounds: Range<usize>) -> Result<HashMap<String, f64>> {
     let events = api::AGENT
         .get(format!("{}{}", api::PROXY, team.path("jobs?watch=true&resourceVersion=0")))
         .call()?
         .into_body()
         .into_reader();
-    let total = samples * variants().len();
+    let total = rounds.len() * variants().len();
     let watcher = std::thread::spawn(move || {
         let mut ended = HashMap::new();
         for line in BufReader::new(events).lines() {
@@ -75,7 +85,7 @@ pub fn run(team: &Namespace, samples: usize) -> Result<()> {
         anyhow::bail!("the watch on Jobs ended early")
     });
     let mut began = HashMap::new();
-    for round in 0..samples {
+    for round in rounds {
         let mut variants = variants();
         fastrand::shuffle(&mut variants);
         for (kind, template) in variants {
@@ -85,24 +95,56 @@ pub fn run(team: &Namespace, samples: usize) -> Result<()> {
         }
     }
     let ended = watcher.join().ok().context("the watch failed")??;
-    let names = |kind: &'static str| (0..samples).map(move |round| format!("{kind}-{round}"));
-    let took = |kind| names(kind).map(|name| ended[&name] - began[&name]).collect::<Vec<_>>();
-    compare("Job to Complete, s, against no sidecar", &took("ours"), &took("none"), mean);
-    compare("Job to Complete, s, against a native sidecar", &took("ours"), &took("native"), mean);
-    compare("The same with no signal handler", &took("ours-deaf"), &took("native-deaf"), mean);
+    Ok(began.into_iter().map(|(name, began)| (name.clone(), ended[&name] - began)).collect())
+}
 
-    let to_signal = |kind, from: fn(&Pod) -> Result<f64>| {
-        let pods = names(kind).map(|name| team.labelled(&format!("job-name={name}")));
-        pods.map(|pod| Ok((stamp(&pod, "side")? - from(&pod)?) * 1e3)).collect::<Result<Vec<_>>>()
-    };
-    let exit = |pod: &Pod| stamp(pod, "main");
-    compare("Main's exit to the signal, median ms", &to_signal("ours", exit)?, &to_signal("native", exit)?, median);
-    for (what, from) in [
-        ("CRI shows the exit", shown_by_cri as fn(&Pod) -> _),
-        ("Bookend decides", decided),
-        ("containerd has the call", asked),
+/// The steps of a stop, in milliseconds.
+fn steps(pod: &Pod, by_bookend: bool) -> Result<Vec<(&'static str, f64)>> {
+    let (signal, shown) = (stamp(pod, "side")?, shown_by_cri(pod, "main")?);
+    let mut steps = vec![(TO_SIGNAL, signal - stamp(pod, "main")?)];
+    if by_bookend {
+        steps.extend([
+            ("CRI shows that exit, to the signal", signal - shown),
+            ("Bookend decides, to the signal", signal - decided(pod)?),
+            ("containerd has the call, to the signal", signal - asked(pod)?),
+            ("CRI shows the main's exit, to the sidecar's", shown_by_cri(pod, "side")? - shown),
+        ]);
+    }
+    Ok(steps.into_iter().map(|(what, time)| (what, time * 1e3)).collect())
+}
+
+pub fn run(team: &Namespace, samples: usize) -> Result<()> {
+    let mut found = BTreeMap::<_, Vec<f64>>::new();
+    for first in (0..samples).step_by(BATCH) {
+        let rounds = first..samples.min(first + BATCH);
+        let took = batch(team, rounds.clone())?;
+        for (round, kind) in rounds.flat_map(|round| variants().map(|(kind, _)| (round, kind))) {
+            let name = format!("{kind}-{round}");
+            found.entry((kind, TO_COMPLETE)).or_default().push(took[&name]);
+            if ["ours", "ours-on-failure", "native"].contains(&kind) {
+                for (what, time) in steps(&team.labelled(&format!("job-name={name}")), kind != "native")? {
+                    found.entry((kind, what)).or_default().push(time);
+                }
+            }
+        }
+        clear(team);
+    }
+    for (ours, rival) in [
+        ("ours", "none"),
+        ("ours-first", "none"),
+        ("ours-on-failure", "none"),
+        ("ours", "native"),
+        ("ours-first", "native"),
+        ("ours-deaf", "native-deaf"),
     ] {
-        println!("{what}, to the signal, median ms: {}", interval([&to_signal("ours", from)?], |[set]| median(set)));
+        let what = format!("{TO_COMPLETE}, s, {ours} against {rival}");
+        compare(&what, &found[&(ours, TO_COMPLETE)], &found[&(rival, TO_COMPLETE)], mean);
+    }
+    for kind in ["ours", "ours-on-failure"] {
+        let what = format!("{TO_SIGNAL}, median ms, {kind} against native");
+        compare(&what, &found[&(kind, TO_SIGNAL)], &found[&("native", TO_SIGNAL)], median);
+        let others = found.iter().filter(|((of, what), _)| *of == kind && ![TO_COMPLETE, TO_SIGNAL].contains(what));
+        others.for_each(|((_, what), times)| println!("  {what}: {}", interval([times], |[set]| median(set))));
     }
     Ok(())
 }

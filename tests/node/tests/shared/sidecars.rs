@@ -34,6 +34,11 @@ fn ended(pod: &Pod, container: &str) -> (i64, String) {
     (state["exitCode"].as_i64().unwrap(), text(&state["message"]).into())
 }
 
+/// Seconds since 1970, by the test sidecar's own log.
+fn signalled_at(pod: &Pod, container: &str) -> f64 {
+    pod.log(container).split(" at ").nth(1).unwrap().trim().parse::<f64>().unwrap() / 1e9
+}
+
 fn every_kind_of_sidecar(policy: &str, shared: bool) {
     let team = team(&format!("kinds-{}-{shared}", policy.to_lowercase()));
     let behind = |command: &[&str]| with(idle("side"), json!({"command": command}));
@@ -126,6 +131,16 @@ fn a_failed_main_fails_the_job_with_its_own_code() {
 }
 
 #[test]
+fn a_main_that_kubelet_is_stopping_keeps_its_sidecar_to_the_end() {
+    let team = team("unhealthy");
+    let probe = json!({"livenessProbe": {"tcpSocket": {"port": 1}, "initialDelaySeconds": 5, "periodSeconds": 1}});
+    let pod =
+        team.pod("pod", &Template::new([sidecar("istio-proxy", ""), with(sidecar("main", "--linger 3000"), probe)]));
+    pod.end();
+    assert!(signalled_at(&pod, "istio-proxy") >= signalled_at(&pod, "main") + 3.0);
+}
+
+#[test]
 fn under_on_failure_the_sidecar_outlives_the_retries() {
     let team = team("retries");
     let script = "echo >>/scratch/tries; wget -qO- 127.0.0.1:8080; test $(wc -l </scratch/tries) -ge 3";
@@ -171,7 +186,7 @@ fn the_delay_the_hook_and_the_images_signal_are_honoured() {
     let told = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
     tell(main);
     assert_eq!(team.outcome("job"), "Complete");
-    let signalled = |name| pod.log(name).split(" at ").nth(1).unwrap().trim().parse::<f64>().unwrap() / 1e9 - told;
+    let signalled = |name| signalled_at(&pod, name) - told;
     assert!(signalled("sleep") >= 2.0 && signalled("delayed") >= 3.0 && signalled("hangs") >= 8.0);
     assert!(
         pod.log("http").starts_with("ready\ngot GET /drain HTTP/1.1\n") && pod.log("http").contains("got x-why: bye")
