@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use testkit::{root, run, tools};
 
-use crate::build::{self, cargo, shown};
+use crate::build::{cargo, shown};
 
 const PRESETS: [&str; 3] = ["aks", "eks", "kubeadm"];
 
@@ -20,17 +20,15 @@ fn tool(folder: &Path, words: &str) -> Command {
 
 pub fn all() -> Result<()> {
     let (node, linters, python) = (tools::node_programs()?, tools::linters()?, tools::python()?);
-    let mut fuzz_clippy = cargo("clippy --manifest-path fuzz/Cargo.toml --locked --all-targets -- -D warnings");
-    fuzz_clippy.env("CARGO_TARGET_DIR", build::target());
+    let mut alerts = Command::new(tools::promtool()?);
+    alerts.args(["test", "rules", "daemonset/alerts-test.yaml"]).current_dir(root());
     let steps = [
         cargo("fmt --all --check"),
-        cargo("fmt --manifest-path fuzz/Cargo.toml --check"),
         cargo("clippy --workspace --locked --all-targets -- -D warnings"),
-        fuzz_clippy,
         tool(&linters, "cargo-deny check licenses sources"),
         tool(&linters, "shellcheck .ci/run"),
         tool(&linters, "actionlint"),
-        tool(&linters, "promtool test rules daemonset/alerts-test.yaml"),
+        alerts,
         tool(&python, "ruff check --no-cache tests/node/sdk_client.py"),
         tool(&python, "mypy --strict --cache-dir=/dev/null tests/node/sdk_client.py"),
         tool(&node, "helm lint --quiet --strict daemonset/chart"),

@@ -9,7 +9,7 @@ use crate::{command, run};
 
 const DEBIAN: &str = "busybox-static debian-archive-keyring iproute2 iptables openssl procps tini util-linux";
 const KUBERNETES: &str = "kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 etcd runc cni-plugins kubernetes-helm vault postgresql";
-const LINTERS: &str = "actionlint cargo-deny prometheus shellcheck";
+const LINTERS: &str = "actionlint cargo-deny shellcheck";
 const PYTHON: &str = "azure-identity boto3 boto3-stubs mypy ruff";
 /// Names a folder with `containerd`, `ctr` and `containerd-shim-runc-v2`, to test with in place of Debian's.
 pub const OTHER_CONTAINERD: &str = "BOOKEND_CONTAINERD";
@@ -85,12 +85,20 @@ pub fn containerd(line: &str) -> Result<PathBuf> {
             return Ok(fs::canonicalize(folder)?);
         }
     };
-    let unpacked = once(suite, &format!("containerd from Debian {suite}"), |folder| {
+    debian(suite, "containerd")
+}
+
+pub fn promtool() -> Result<PathBuf> {
+    Ok(debian("trixie", "promtool")?.join("promtool"))
+}
+
+/// Unpacks a package of any Debian release, and gives the folder of its programs.
+fn debian(suite: &str, package: &str) -> Result<PathBuf> {
+    let unpacked = once(&format!("{package}-{suite}"), &format!("{package} from Debian {suite}"), |folder| {
         // The machine's own mirror, with lists of our own, so that the system's apt state is left alone.
         let sources = run(&mut command("apt-get indextargets --no-release-info --format $(REPO_URI)", &[]))?;
         let mirror = sources.lines().find(|uri| uri.trim_end_matches('/').ends_with("/debian"));
-        let mirror =
-            mirror.with_context(|| format!("apt has no Debian mirror; use Debian, or set {OTHER_CONTAINERD}"))?;
+        let mirror = mirror.with_context(|| format!("apt has no Debian mirror to take {package} from"))?;
         fs::create_dir_all(folder.join("lists/partial"))?;
         fs::write(folder.join("status"), "")?;
         fs::write(
@@ -105,7 +113,7 @@ pub fn containerd(line: &str) -> Result<PathBuf> {
             ("Cache", ""),
         ];
         let options = places.map(|(key, name)| format!("-oDir::{key}={}", folder.join(name).display()));
-        for verb in ["update", "download containerd"] {
+        for verb in ["update", &format!("download {package}")] {
             run(command(&format!("apt-get -qq -oAPT::Sandbox::User=root {verb}"), &[])
                 .args(&options)
                 .current_dir(folder))?;
