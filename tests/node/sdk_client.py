@@ -16,7 +16,7 @@ def credential(kind: str) -> str:
         # Instance discovery would ask Microsoft whether it knows the stand-in.
         workload = WorkloadIdentityCredential(disable_instance_discovery=True)
         return workload.get_token(SCOPE).token
-    return ManagedIdentityCredential().get_token(SCOPE).token
+    return str(ManagedIdentityCredential().get_token(SCOPE).token)
 
 
 if __name__ == "__main__":
