@@ -31,7 +31,9 @@ const YOUTH: Duration = Duration::from_secs(2);
 const HOLD: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(20));
 /// How long a stop waits for a runtime that does not answer.
 const RUNTIME_AWAY: Duration = Duration::from_secs(60);
-/// The time that a process gets to die once it has been ended.
+/// How long an exit is held back for a runtime that does not answer.
+const EXIT_HOLD: Duration = Duration::from_secs(20);
+/// The time that a process gets to die once it has been ended, the hold included.
 const DYING: Duration = Duration::from_secs(30);
 
 /// What ended a sidecar.
@@ -157,7 +159,7 @@ impl Stop<'_> {
     async fn trace(&self) -> Result<Tracer> {
         let process = self.process.clone().map_err(|why| anyhow!("{why}"));
         let (cause, truth, signal) = (self.cause.clone(), self.truth.clone(), signal_name(self.signal));
-        let message_file = self.termination_log();
+        let (message_file, hold) = (self.termination_log(), self.hold());
         let on_ending = move |ending| {
             let truth = truth.get_or_init(|| match (ending, cause.get()) {
                 (Ending::Code(code), _) => format!("it exited with {code}"),
@@ -170,9 +172,29 @@ impl Stop<'_> {
             if let Some(Err(error)) = message_file.map(|path| write_if_empty(&path, &message)) {
                 tracing::warn!(reason = %error, "cannot write a sidecar's termination message");
             }
+            hold();
         };
         let attach = async { Ok::<_, anyhow::Error>(Tracer::attach(process?, self.signal, on_ending).await?) };
         attach.await.context("it cannot be traced, so its exit code could fail the Job")
+    }
+
+    /// Gives a function that blocks until the runtime answers. containerd 2 reports 255 for a container that exits
+    /// while it is down, so the tracer holds an exit back until then.
+    fn hold(&self) -> impl FnOnce() + use<> {
+        let (cri, id, runtime) = (self.cri.clone(), self.target.run.id.clone(), tokio::runtime::Handle::current());
+        move || {
+            let (waiting, done) = std::sync::mpsc::channel::<()>();
+            runtime.spawn(async move {
+                let _waiting = waiting;
+                let answers = async {
+                    while cri.state(&id).await.is_err() {
+                        sleep(Duration::from_millis(100)).await;
+                    }
+                };
+                timeout(EXIT_HOLD, answers).await
+            });
+            let _ = done.recv();
+        }
     }
 
     /// The host's side of the termination log. The pod's author chooses the path inside the container, and can mount

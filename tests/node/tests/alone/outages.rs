@@ -65,20 +65,21 @@ fn after_containerd_restarts_it_reconnects_and_clears_pods_that_it_never_heard_e
 }
 
 #[test]
-fn a_stop_keeps_its_tracer_through_a_restart_of_containerd() {
+fn a_sidecars_exit_waits_for_a_containerd_that_is_restarting() {
     let team = team("mid-stop");
     let _daemon = Daemon::start(json!({}));
-    let pod = team
-        .pod("job", &Template::new([sidecar("azwi-proxy", "--on exit:2 --linger 2500"), shell("main", UNTIL_TOLD)]));
-    pod.logs("azwi-proxy", "ready");
+    // The sidecar exits 2 when it is told to, and not on its stop signal.
+    let script = format!("trap 'echo stopping' TERM; {UNTIL_TOLD}; exit 2");
+    let pod = team.pod("job", &Template::new([shell("azwi-proxy", &script), shell("main", "true")]));
+    pod.reaches("main", "terminated");
+    pod.logs("azwi-proxy", "stopping");
     let proxy = pod.pid("azwi-proxy");
-    tell(pod.pid("main"));
-    pod.logs("azwi-proxy", "SIGTERM");
     Service("containerd").stop();
-    until_true("the sidecar to exit meanwhile", || kill(Pid::from_raw(proxy), None).is_err());
+    tell(proxy);
+    pause(3.0);
+    assert!(kill(Pid::from_raw(proxy), None).is_ok(), "it exited with no runtime to see that");
     Service("containerd").start("");
-    // Only the tracer can know this. The phase tells nothing: containerd 2.1 loses any exit that it was not there for.
-    assert_eq!(daemon::logged(&pod, "stopped"), "it exited with 2");
+    assert_eq!(pod.end(), "Succeeded");
     assert!(text(&pod.reaches("azwi-proxy", "terminated")["message"]).contains("it exited with 2"));
 }
 
