@@ -22,9 +22,11 @@ pub fn all() -> Result<()> {
     let (node, linters, python) = (tools::node_programs()?, tools::linters()?, tools::python()?);
     let mut alerts = Command::new(tools::promtool()?);
     alerts.args(["test", "rules", "daemonset/alerts-test.yaml"]).current_dir(root());
+    let mut clippy = cargo("clippy --workspace --locked --all-targets -- -D warnings");
+    clippy.env("CUSTOM_LIBFUZZER_PATH", root().join("Cargo.toml")); // nothing is linked, so libFuzzer need not be built
     let steps = [
         cargo("fmt --all --check"),
-        cargo("clippy --workspace --locked --all-targets -- -D warnings"),
+        clippy,
         tool(&linters, "cargo-deny check licenses sources"),
         tool(&linters, "shellcheck .ci/run"),
         tool(&linters, "actionlint"),

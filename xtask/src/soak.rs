@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::thread::ScopedJoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -15,7 +16,7 @@ use testkit::api::{self, Namespace, Pod, container_status, text};
 use testkit::daemon::{self, Daemon, Gate};
 use testkit::node::{METADATA_ADDRESS, Service};
 use testkit::pod::*;
-use testkit::{cloud, in_parallel, pause, until_true, vault};
+use testkit::{cloud, pause, until_true, vault};
 
 const HUNG_AFTER: Duration = Duration::from_secs(400);
 const NO_IDENTITY: i64 = 42;
@@ -23,8 +24,16 @@ const SIGNALLED: i64 = 43;
 const FAULTS: [&str; 8] = ["freeze", "containerd", "kubelet", "kube-apiserver", "kill", "kill", "kill", "upgrade"];
 const COMPLETE: &str = "completed";
 const IN_FLIGHT: &str = "a stop was in flight at a SIGKILL";
-/// Containerd and kubelet fail a container that they were starting when they were killed, with or without Bookend.
-const BY_RUNTIME: &str = "the runtime lost a container at its own restart";
+/// containerd and kubelet fail a container that they were starting when they were killed, with or without Bookend.
+const LOST_START: &str = "the runtime was killed as it started a container";
+/// containerd 2 reports 255 for a container that exited while it was down.
+const LOST_MAIN: &str = "containerd missed a main container's exit";
+const LOST_SIDECAR: &str = "containerd missed a sidecar's exit";
+/// The outcomes that break no promise of Bookend's.
+const SOUND: [&str; 5] = [COMPLETE, IN_FLIGHT, LOST_START, LOST_MAIN, LOST_SIDECAR];
+/// Faults are paced by Jobs and not by the clock, so that a slow machine meets as many as a fast one.
+const JOBS_PER_FAULT: usize = 5;
+const JOBS_AT_ONCE: usize = 24;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -73,6 +82,7 @@ fn verdict(pod: &Value) -> &'static str {
     let by_runtime = |run: &Value| ["StartError", "Unknown", "ContainerStatusUnknown"].contains(&text(&run["reason"]));
     let main = failures("main").find(|run| !by_runtime(run)).and_then(|run| run["exitCode"].as_i64());
     let sidecar_failed = failures("side").chain(failures("istio-proxy")).any(|run| !by_runtime(&run));
+    let missed = |name| failures(name).any(|run| run["reason"] == "Unknown");
     let count = |message| daemon::lines(&Pod::of(pod), message).len();
     match main {
         Some(NO_IDENTITY) => "RAN WITHOUT ITS IDENTITY",
@@ -83,7 +93,9 @@ fn verdict(pod: &Value) -> &'static str {
             IN_FLIGHT
         }
         None if sidecar_failed => "FAILED BECAUSE OF ITS SIDECAR",
-        None if ["main", "side", "istio-proxy"].iter().any(|name| failures(name).next().is_some()) => BY_RUNTIME,
+        None if missed("main") => LOST_MAIN,
+        None if missed("side") || missed("istio-proxy") => LOST_SIDECAR,
+        None if ["main", "side", "istio-proxy"].iter().any(|name| failures(name).next().is_some()) => LOST_START,
         None if pod["status"]["phase"] == "Succeeded" => COMPLETE,
         None => "FAILED FOR ANOTHER REASON",
     }
@@ -107,7 +119,7 @@ fn run_job(team: &Namespace, number: u64, seed: u64) -> &'static str {
             None => {}
         }
     };
-    if ![COMPLETE, IN_FLIGHT, BY_RUNTIME].contains(&outcome) {
+    if !SOUND.contains(&outcome) {
         pods.iter()
             .for_each(|pod| println!("{outcome}: {} {}", pod["metadata"]["name"], pod["status"]["containerStatuses"]));
     }
@@ -122,8 +134,6 @@ struct Soak {
     daemon: Option<Daemon>,
     seed: u64,
     rng: Rng,
-    /// Faults are dealt from shuffled decks, so that even a short run meets every kind.
-    deck: Vec<&'static str>,
     faults: BTreeMap<&'static str, usize>,
     outcomes: BTreeMap<&'static str, usize>,
 }
@@ -152,21 +162,30 @@ impl Soak {
     /// Runs these Jobs under these faults, and gives the daemon's memory and open files once all is at rest.
     fn phase(&mut self, jobs: Range<u64>, faults: &[&'static str]) -> (f64, usize) {
         let (team, seed, end) = (&self.team, self.seed, jobs.end);
-        self.deck.clear();
+        // Faults are dealt from shuffled decks, and even a short run gets through one.
+        let (jobs, mut deck) = (Vec::from_iter(jobs), Vec::new());
         std::thread::scope(|scope| {
-            let work = scope.spawn(move || in_parallel(24, jobs, |number| run_job(team, number, seed)));
-            while !work.is_finished() {
-                pause(3.0 + self.rng.f64() * 6.0);
-                if self.deck.is_empty() {
-                    self.deck = faults.to_vec();
-                    self.rng.shuffle(&mut self.deck);
+            let mut running = Vec::<ScopedJoinHandle<'_, _>>::new();
+            for group in jobs.chunks((jobs.len() / faults.len()).clamp(1, JOBS_PER_FAULT)) {
+                for &number in group {
+                    while running.iter().filter(|job| !job.is_finished()).count() >= JOBS_AT_ONCE {
+                        pause(0.1);
+                    }
+                    running.push(scope.spawn(move || run_job(team, number, seed)));
                 }
-                if let Some(fault) = self.deck.pop() {
+                pause(1.0 + self.rng.f64() * 4.0);
+                if deck.is_empty() {
+                    deck = faults.to_vec();
+                    self.rng.shuffle(&mut deck);
+                }
+                if let Some(fault) = deck.pop() {
                     inflict(fault, &mut self.daemon, &mut self.rng);
                     *self.faults.entry(fault).or_default() += 1;
                 }
             }
-            work.join().into_iter().flatten().for_each(|outcome| *self.outcomes.entry(outcome).or_default() += 1);
+            for job in running {
+                *self.outcomes.entry(job.join().unwrap_or("THE TEST PANICKED")).or_default() += 1;
+            }
         });
         until_true("the state folder to be empty", || {
             daemon::status()["pods"] == json!([])
@@ -192,15 +211,8 @@ pub fn run(&Arguments { jobs, seed }: &Arguments) -> Result<()> {
     cloud::verify("a.b.c", "").ok(); // fetches the API server's keys while it is surely up
     vault::start();
     let (_gate, daemon) = (Gate::install(), Some(Daemon::start(json!({}))));
-    let mut soak = Soak {
-        team,
-        daemon,
-        seed,
-        rng: Rng::with_seed(seed),
-        deck: Vec::new(),
-        faults: BTreeMap::new(),
-        outcomes: BTreeMap::new(),
-    };
+    let mut soak =
+        Soak { team, daemon, seed, rng: Rng::with_seed(seed), faults: BTreeMap::new(), outcomes: BTreeMap::new() };
     soak.phase(0..jobs / 2, &FAULTS);
     let early = soak.phase(jobs / 2..jobs * 2 / 3, &FAULTS[..4]);
     let late = soak.phase(jobs * 2 / 3..jobs, &FAULTS[..4]);
@@ -212,7 +224,7 @@ pub fn run(&Arguments { jobs, seed }: &Arguments) -> Result<()> {
         soak.outcomes
     );
     let bare = daemon::log().iter().filter(|line| text(&line["message"]).ends_with(" without its identity")).count();
-    let sound: usize = [COMPLETE, IN_FLIGHT, BY_RUNTIME].iter().filter_map(|outcome| soak.outcomes.get(outcome)).sum();
+    let sound: usize = SOUND.iter().filter_map(|outcome| soak.outcomes.get(outcome)).sum();
     ensure!(sound as u64 == jobs && bare == 0, "a promise was broken ({bare} containers were reported bare)");
     ensure!(api::writes_by_bookend().is_empty(), "the audit log shows a write other than a TokenRequest");
     ensure!(late.0 <= early.0 + 2.0 && late.1 <= early.1 + 8, "memory and files grew from {early:?} to {late:?}");

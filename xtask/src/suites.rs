@@ -95,7 +95,7 @@ pub fn run(choice: &Choice) -> Result<()> {
         lines.iter().take(if ON_EVERY_LINE.contains(&suite.0) { lines.len() } else { 1 }).map(move |line| (suite, line))
     });
     // Nodes are sealed off from each other, and most of a suite's time is spent waiting.
-    let results = in_parallel(2, runs, |(&(suite, program, nri, threads), containerd)| {
+    let results = in_parallel(3, runs, |(&(suite, program, nri, threads), containerd)| {
         let (name, began) = (format!("{suite}-{}", version(containerd)?), Instant::now());
         println!("{name}: starting");
         let node = parts.node(&name, containerd, nri)?;
