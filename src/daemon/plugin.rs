@@ -259,18 +259,20 @@ impl nri::Plugin for Handler {
         let request = self.request(pod, container, &handle);
         let prepared = self.settle(&request, &handle, timeout).await;
         let decision = self.decide(&request, &handle, &handle.state.borrow());
-        handle.state.send_modify(|state| match &decision {
-            Ok((_, unknown)) => {
+        match &decision {
+            // The usual case changes nothing, and so need not wake the pod's task.
+            Ok((_, false)) if handle.state.borrow().held.is_empty() => {}
+            Ok((_, unknown)) => handle.state.send_modify(|state| {
                 release(state);
                 state.unseen.extend(unknown.then(|| (container.id.clone(), container.name.clone())));
-            }
-            Err(why) => {
+            }),
+            Err(why) => handle.state.send_modify(|state| {
                 state.last_problem = Some(format!("{} was refused: {why}", container.name));
                 if request.is_first_start() && !state.held.contains(&container.name) {
                     state.held.push(container.name.clone());
                 }
-            }
-        });
+            }),
+        }
         self.node.metrics.handled(began.elapsed(), prepared);
         decision.map(|(adjustment, _)| adjustment).map_err(|why| format!("bookend: {why}"))
     }

@@ -51,7 +51,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             "jobs" => jobs::run(&team, arguments.samples)?,
             "starts" => starts::one_by_one(&team, arguments.samples)?,
             "bursts" => starts::in_bursts(&team, daemon)?,
-            _ => footprint::run(&team, &daemon, &gate)?,
+            _ => footprint::run(&team, daemon, &gate)?,
         }
         clear(&team);
     }
