@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::catalogue::{self, DEFAULT_ORDER, Entry, Kind};
 use crate::config::{self, ExitCode};
-use crate::pod::{Container, KRUISE_SIDECAR, Pod};
+use crate::identity::OPT_IN;
+use crate::pod::{Container, KRUISE_SIDECAR, OWN_POD, Pod};
 use crate::{limits, text};
 
 pub const SIDECARS: &str = "bookend.dev/sidecars";
@@ -109,11 +110,15 @@ impl<'a> Reader<'a> {
         self.value(&format!("{key}.{name}"), read).or(general)
     }
 
-    fn check_suffixes(&mut self) {
-        for key in self.pod.metadata.annotations.keys() {
-            let name = [DELAY, TIMEOUT, EXIT_CODE].iter().find_map(|base| key.strip_prefix(base)?.strip_prefix('.'));
-            if name.is_some_and(|name| self.pod.container(name).is_none()) {
-                self.mistake(format!("{key} names no container of this pod"), true);
+    /// A misspelt key may have been meant to protect a container.
+    fn check_keys(&mut self) {
+        let known = [SIDECARS, MAIN, IGNORE, ENABLED, DELAY, TIMEOUT, EXIT_CODE, OPT_IN, OWN_POD];
+        let keys = self.pod.metadata.annotations.keys();
+        for key in keys.filter(|key| key.starts_with("bookend.dev/") && !known.contains(&key.as_str())) {
+            match [DELAY, TIMEOUT, EXIT_CODE].iter().find_map(|base| key.strip_prefix(base)?.strip_prefix('.')) {
+                Some(name) if self.pod.container(name).is_some() => {}
+                Some(_) => self.mistake(format!("{key} names no container of this pod"), true),
+                None => self.mistake(format!("{key} is not an annotation that Bookend knows"), true),
             }
         }
     }
@@ -168,7 +173,7 @@ pub fn classify(pod: &Pod, config: &config::Sidecars) -> Roles {
     let (mains, ignored) = (reader.names(&MAIN_LISTS, true), reader.names(&[IGNORE], true));
     let enabled = reader
         .value(ENABLED, |v| text::boolean(v).ok_or_else(|| format!("{} is neither true nor false", text::quote(v))));
-    reader.check_suffixes();
+    reader.check_keys();
     let argo = is_argo_pod(pod);
 
     let mut roles = Roles::default();
@@ -299,6 +304,7 @@ mod tests {
             ("main: 'a, bb'", "off", "bookend.dev/main names \"bb\""),
             ("main: init", "off", "the init container init"),
             ("ignore: istio-prxy", "off", "bookend.dev/ignore names"),
+            ("ignroe: istio-proxy", "off", "bookend.dev/ignroe is not an annotation that Bookend knows"),
             ("stop-delay: soon", "off", "bookend.dev/stop-delay: \"soon\" is not a duration"),
             ("stop-timeout.istio-proxy: 25h", "off", "over the limit"),
             ("stop-delay.bb: 5s", "off", "bookend.dev/stop-delay.bb names no container"),
