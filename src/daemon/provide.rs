@@ -62,7 +62,8 @@ pub async fn run(node: &Node, handle: &Handle, folder: &Folder, accounts: &Accou
     };
     let secrets = async {
         let Some(spec) = &grant.vault else { return pending().await };
-        Box::pin(node.vault.keep(keeper, spec)).await
+        let awaited = grant.containers.values().any(|injection| !injection.early);
+        Box::pin(node.vault.keep(keeper, spec, awaited)).await
     };
     tokio::select! { never = token => never, never = endpoint => never, never = secrets => never }
 }

@@ -43,18 +43,26 @@ impl Vault {
         Self { connections: Connections::new(cluster.clone()), renderer: Renderer::default(), cluster, cri }
     }
 
-    pub async fn keep(&self, keeper: Keeper<'_>, spec: &Spec) -> Infallible {
+    /// `awaited` says whether any container waits for the files, and so would be refused over a bad template.
+    pub async fn keep(&self, keeper: Keeper<'_>, spec: &Spec, awaited: bool) -> Infallible {
         let mount = || {
             let (config, folder, folders) = (keeper.config(), keeper.folder.clone(), spec.folders.len());
             async move { Ok(host::blocking(move || volume::mount(&folder, folders, &config.tokens.selinux_context)).await?) }
         };
         let fresh = Retry::new(WAITING).until_ok(keeper.report, mount).await;
-        (keeper.report)(Progress::Mounted);
         let (session, rendering) = (keeper.folder.load(RECORD).unwrap_or_default(), Bucket::new(limits::RENDER_SHARE));
         let mut run = Run { vault: self, keeper, spec, session, rendering, overrun: None, doubted: Moment(0) };
         if fresh {
             (run.session.rendered, run.session.current) = (false, false);
         }
+        while !awaited
+            && !run.session.rendered
+            && let Err(error) = Box::pin(run.check()).await
+        {
+            (keeper.report)(Progress::Trouble(format!("{error:#}")));
+            tokio::time::sleep(if error.is::<Overrun>() { AFTER_OVERRUN } else { WAITING }).await;
+        }
+        (keeper.report)(Progress::Mounted);
         if run.session.rendered {
             (keeper.report)(Progress::Ready(run.expires()));
         }
@@ -134,6 +142,24 @@ impl Run<'_> {
 
     fn expires(&self) -> Option<Moment> {
         self.session.expires().filter(|_| !self.spec.once)
+    }
+
+    fn job(&self, check_only: bool) -> Job {
+        Job {
+            templates: self.spec.files.iter().map(|file| file.template.clone()).collect(),
+            namespace: self.keeper.pod.metadata.namespace.clone(),
+            answers: self.session.held.iter().map(|held| (held.call.clone(), held.answer.clone())).collect(),
+            check_only,
+        }
+    }
+
+    /// Whether every template parses and calls only functions that exist. It needs no Vault.
+    async fn check(&mut self) -> Result<()> {
+        let output = self.vault.renderer.render(&self.job(true), &mut self.rendering).await?;
+        self.spec.files.iter().zip(&output.results).try_for_each(|(file, result)| match result {
+            Rendered::Failed(why) => bail!("{}: {why}", file.template.name),
+            _ => Ok(()),
+        })
     }
 
     /// Does all that is due. One secret's failure does not keep the others from their files.
@@ -280,12 +306,7 @@ impl Run<'_> {
         }
         let mut fetched = Ok(());
         let output = loop {
-            let job = Job {
-                templates: self.spec.files.iter().map(|file| file.template.clone()).collect(),
-                namespace: self.keeper.pod.metadata.namespace.clone(),
-                answers: self.session.held.iter().map(|held| (held.call.clone(), held.answer.clone())).collect(),
-            };
-            let output = self.vault.renderer.render(&job, &mut self.rendering).await?;
+            let output = self.vault.renderer.render(&self.job(false), &mut self.rendering).await?;
             let mut needed: Vec<_> = output.results.iter().filter_map(Rendered::needs).cloned().collect();
             needed.sort();
             needed.dedup();

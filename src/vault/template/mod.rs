@@ -61,6 +61,8 @@ pub struct Job {
     pub templates: Vec<Template>,
     pub namespace: String,
     pub answers: Vec<(Call, String)>,
+    /// Only `check` each template, and give it no content.
+    pub check_only: bool,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -126,6 +128,9 @@ pub fn render(job: &Job) -> Option<Output> {
         context.lock().strict = template.strict;
         let mut out = Capped { text: String::new(), room: &mut room };
         let result = tree::build(template).and_then(|engine| {
+            if job.check_only {
+                return Ok(());
+            }
             let missing = if template.strict { MissingKey::Error } else { MissingKey::ZeroValue };
             functions::install(engine, &context)
                 .missing_key(missing)
@@ -184,6 +189,7 @@ mod tests {
             }],
             namespace: "team".into(),
             answers: vec![(Call { verb: Verb::Read, path: "kv/a".into(), data: BTreeMap::new() }, ANSWER.into())],
+            check_only: false,
         };
         match render(&job).ok_or("too much")?.results.remove(0) {
             Rendered::Done { content, .. } => Ok(content.0),

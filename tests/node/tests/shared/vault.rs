@@ -144,6 +144,8 @@ fn a_lease_is_renewed_then_replaced_and_revoked_at_the_end_where_asked() {
     team.delete("pods", Some(1));
     until_true("both pods' files to go", || !pod.folder().exists() && !unrevoked.folder().exists());
     assert_eq!([token_works(&token), token_works(&other_token)], [false, true]);
+    let revocations = vault::requests_from(&team.0).into_iter().filter(|path| path == "auth/token/revoke-self");
+    assert_eq!(revocations.count(), 1);
     until_true("the lease to go with its token", || lookup(&second).0 != 200);
 }
 
@@ -211,7 +213,15 @@ fn each_failure_names_its_cause_leaks_nothing_and_harms_no_other_pod() {
     let pods =
         cases.map(|(name, key, value, cause)| (team.pod(name, &template.clone().vault(&[(key, &value)])), cause));
     assert_eq!(team.pod("sound", &template).output("main"), PASSWORD);
-    for (pod, cause) in pods {
+    let unawaited = template.clone().vault(&[("agent-pre-populate", "false")]);
+    team.pod(
+        "sound-unawaited",
+        &Template::new([shell("main", "until cat /vault/secrets/password; do sleep 0.2; done")])
+            .vault(&[PASSWORD_FILE, ("agent-pre-populate", "false")]),
+    )
+    .logs("main", PASSWORD);
+    let unawaited = team.pod("unawaited", &unawaited.vault(&[("agent-inject-template-x", "{{ plugin `x` }}")]));
+    for (pod, cause) in pods.into_iter().chain([(unawaited, "the function plugin is not supported")]) {
         pod.event(cause);
         assert!(
             !pod.events().concat().contains(PASSWORD) && pod.status("main")["state"]["waiting"].is_object(),
