@@ -1,5 +1,6 @@
 //! `bookend doctor`.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -11,6 +12,7 @@ use crate::cluster::{Cluster, audience_rule};
 use crate::config::{self, Config, ExitCode};
 use crate::cri::{Cri, State};
 use crate::daemon::{self, NRI_REMEDY, STATUS_SOCKET};
+use crate::identity::Provider;
 use crate::pod::Pod;
 use crate::sidecars::process::Process;
 use crate::vault::client::{Connections, parse};
@@ -43,15 +45,15 @@ pub async fn run(arguments: &NodeArguments) -> Result<bool> {
     let node = arguments.node_name()?;
     let named = match listed {
         Ok(_) => cluster.node_address().await.with_context(|| format!("is this the node {node}? Set --node-name")),
-        Err(error) => Err(error),
+        Err(error) => Err(error
+            .context("cannot list this node's pods; check --kubeconfig, --node-name and the way to the API server")),
     };
     checks.add("credentials", named.map(|address| format!("this is {node}, at {address}")));
     if let Some(pods) = &pods {
-        let audiences = [(config.azure.enabled, &config.azure.audience), (config.aws.enabled, &config.aws.audience)];
-        for (_, name) in audiences.iter().filter(|(enabled, _)| *enabled) {
-            checks.add(&format!("audience {name}"), audience(&cluster, name).await);
+        for (name, users) in audiences(&cluster, &config, pods).await {
+            checks.add(&format!("audience {name}"), audience(&cluster, &name, &users).await);
         }
-        if audiences.iter().any(|(enabled, _)| *enabled) {
+        if config.azure.enabled || config.aws.enabled {
             checks.add("ServiceAccounts", accounts(&cluster, pods).await);
         }
     }
@@ -83,23 +85,59 @@ async fn runtime(arguments: &NodeArguments, cri: &Cri) -> Result<String> {
     Ok(format!("{name} {version}"))
 }
 
-async fn audience(cluster: &Cluster, name: &str) -> Result<String> {
-    if cluster.may_request(name).await? {
+/// ServiceAccounts, by namespace and name.
+type Users<'a> = BTreeSet<(&'a str, &'a str)>;
+
+/// The configured audiences and those that this node's pods need, each with the accounts that need it.
+async fn audiences<'a>(cluster: &Cluster, config: &Config, pods: &'a [Pod]) -> BTreeMap<String, Users<'a>> {
+    let configured = [(config.azure.enabled, &config.azure.audience), (config.aws.enabled, &config.aws.audience)];
+    let mut found: BTreeMap<_, _> =
+        configured.into_iter().filter(|(enabled, _)| *enabled).map(|(_, name)| (name.clone(), Users::new())).collect();
+    for pod in pods.iter().filter(|pod| has_account(pod)) {
+        // Whether accounts can be read is a check of its own.
+        let account = cluster.service_account(pod).await.unwrap_or_default();
+        for plan in Provider::ALL.map(|provider| provider.plan(pod, &account, config)) {
+            let Some(grant) = plan.grant() else { continue };
+            let needed =
+                grant.token.iter().map(|spec| &spec.audience).chain(grant.vault.iter().map(|spec| &spec.audience));
+            for name in needed.filter(|name| !name.is_empty()) {
+                found.entry(name.clone()).or_default().insert((&pod.metadata.namespace, pod.account_name()));
+            }
+        }
+    }
+    found
+}
+
+async fn audience(cluster: &Cluster, name: &str, users: &Users<'_>) -> Result<String> {
+    if cluster.may_request(name, "", "").await? {
         return Ok("nodes may ask for it".into());
     }
     let version: Value = cluster.get(&["version"]).await?;
     let minor = version["minor"].as_str().and_then(|minor| minor.trim_end_matches('+').parse::<u32>().ok());
-    ensure!(
-        minor.is_some_and(|minor| minor < 33),
-        "{}. A rule that is limited to named accounts shows as this too",
-        audience_rule(name)
-    );
-    Ok("Kubernetes before 1.33 needs no rule".into())
+    if minor.is_some_and(|minor| minor < 33) {
+        return Ok("Kubernetes before 1.33 needs no rule".into());
+    }
+    let has_rule = cluster.has_audience_rule(name).await?;
+    ensure!(has_rule || !users.is_empty(), audience_rule(name));
+    for (namespace, account) in users {
+        if !cluster.may_request(name, namespace, account).await? {
+            ensure!(has_rule, "{namespace}/{account} needs it, and {}", audience_rule(name));
+            bail!(
+                "{namespace}/{account} needs it, and the rule names other accounts (add it to rbac.serviceAccountNames)"
+            );
+        }
+    }
+    Ok("nodes may ask for it for some accounts, and this node needs it for no other".into())
+}
+
+fn has_account(pod: &Pod) -> bool {
+    !pod.spec.service_account_name.is_empty() && !pod.has_ended()
 }
 
 async fn accounts(cluster: &Cluster, pods: &[Pod]) -> Result<String> {
-    let usable = |pod: &&Pod| !pod.spec.service_account_name.is_empty() && !pod.has_ended();
-    let Some(pod) = pods.iter().find(usable) else { return Ok("not checked: no pod on this node has one".into()) };
+    let Some(pod) = pods.iter().find(|pod| has_account(pod)) else {
+        return Ok("not checked: no pod on this node has one".into());
+    };
     cluster
         .service_account(pod)
         .await

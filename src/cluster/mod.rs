@@ -173,23 +173,38 @@ impl Cluster {
         Ok(Token { value: value.to_owned(), expires })
     }
 
-    /// Whether the node may ask for this audience for any account. The review stores nothing; only `doctor` asks.
-    pub async fn may_request(&self, audience: &str) -> Result<bool> {
-        let review = json!({"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview", "spec": {
-            "resourceAttributes": {"verb": "request-serviceaccounts-token-audience", "resource": audience, "version": "v1"},
-        }});
-        let path = ["apis", "authorization.k8s.io", "v1", "selfsubjectaccessreviews"];
-        let answer: Value = decode(self.send(Method::POST, &path, |builder| builder.json(&review)).await?).await?;
-        Ok(answer["status"]["allowed"] == true)
+    /// A review stores nothing. Only `doctor` asks for one.
+    async fn review(&self, kind: &str, spec: Value) -> Result<Value> {
+        let review = json!({"apiVersion": "authorization.k8s.io/v1", "kind": kind, "spec": spec});
+        let path = ["apis", "authorization.k8s.io", "v1", &format!("{}s", kind.to_lowercase())];
+        let mut answer: Value = decode(self.send(Method::POST, &path, |builder| builder.json(&review)).await?).await?;
+        Ok(answer.get_mut("status").map(Value::take).unwrap_or_default())
+    }
+
+    /// Whether the node may ask for this audience for this account. Empty strings stand for every account.
+    pub async fn may_request(&self, audience: &str, namespace: &str, name: &str) -> Result<bool> {
+        let asked =
+            json!({"verb": AUDIENCE_VERB, "resource": audience, "version": "v1", "namespace": namespace, "name": name});
+        Ok(self.review("SelfSubjectAccessReview", json!({"resourceAttributes": asked})).await?["allowed"] == true)
+    }
+
+    /// Whether a rule lets the node ask for this audience for any accounts at all.
+    pub async fn has_audience_rule(&self, audience: &str) -> Result<bool> {
+        let status = self.review("SelfSubjectRulesReview", json!({"namespace": "default"})).await?;
+        let holds = |list: &Value, item: &str| list.as_array().is_some_and(|list| list.iter().any(|each| each == item));
+        let mut rules = status["resourceRules"].as_array().into_iter().flatten();
+        Ok(rules.any(|rule| holds(&rule["verbs"], AUDIENCE_VERB) && holds(&rule["resources"], audience)))
     }
 }
+
+const AUDIENCE_VERB: &str = "request-serviceaccounts-token-audience";
 
 /// Spells out the rule that lets nodes ask for an audience.
 pub fn audience_rule(audience: &str) -> String {
     let audience = text::quote(audience);
     format!(
         "nodes may not ask for the audience {audience}: bind the group system:nodes to a ClusterRole with the rule \
-         {{apiGroups: [\"\"], verbs: [request-serviceaccounts-token-audience], resources: [{audience}]}} \
+         {{apiGroups: [\"\"], verbs: [{AUDIENCE_VERB}], resources: [{audience}]}} \
          (in the chart, add it to rbac.extraAudiences)"
     )
 }

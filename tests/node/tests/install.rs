@@ -24,7 +24,7 @@ fn nri_is_on() -> bool {
 
 #[test]
 fn a_node_setup_changes_only_what_it_must_and_can_be_undone() {
-    let _team = team("setup");
+    let team = team("setup");
     let (original, containerd) = (fs::read_to_string(CONFIG).unwrap(), Service("containerd"));
     let (healthy, report) = doctor();
     assert!(!healthy && report.contains("FAIL  NRI: ") && report.contains("bookend node-setup"), "{report}");
@@ -43,6 +43,21 @@ fn a_node_setup_changes_only_what_it_must_and_can_be_undone() {
     daemon::allow_audiences();
     until_true("a clean bill of health", || doctor().0);
     must("kubectl delete clusterrolebinding audiences");
+
+    let rule = json!({"apiGroups": [""], "verbs": ["request-serviceaccounts-token-audience"], "resources": daemon::AUDIENCES, "resourceNames": ["app"]});
+    api::allow("named", ("Group", "system:nodes"), &rule);
+    team.pod("named", &Template::new([idle("app")]).account("app")).pid("app");
+    until_true("a rule for named accounts to do", || doctor().0);
+    team.account("unnamed", &[ROLE]);
+    team.account("own", &[ROLE, ("eks.amazonaws.com/audience", "own")]);
+    for account in ["unnamed", "own"] {
+        team.pod(account, &Template::new([idle("app")]).account(account)).pid("app");
+    }
+    let report = doctor().1;
+    assert!(report.contains("FAIL  audience own: setup/own needs it, and nodes may not ask"), "{report}");
+    assert!(report.contains("setup/unnamed needs it, and the rule names other accounts"), "{report}");
+    team.delete("pods", Some(0));
+    must("kubectl delete clusterrolebinding named");
 
     node_setup("--undo").unwrap();
     assert_eq!((fs::read_to_string(CONFIG).unwrap(), fs::exists(GATE).unwrap(), nri_is_on()), (original, false, false));
