@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Mutex;
 use std::thread::ScopedJoinHandle;
 use std::time::{Duration, Instant};
 
@@ -29,8 +30,13 @@ const LOST_START: &str = "the runtime was killed as it started a container";
 /// containerd 2 reports 255 for a container that exited while it was down.
 const LOST_MAIN: &str = "containerd missed a main container's exit";
 const LOST_SIDECAR: &str = "containerd missed a sidecar's exit";
-/// The outcomes that break no promise of Bookend's.
-const SOUND: [&str; 5] = [COMPLETE, IN_FLIGHT, LOST_START, LOST_MAIN, LOST_SIDECAR];
+/// The failures that are counted apart, provided that one of these faults struck while the Job ran.
+const EXCUSES: [(&str, &[&str]); 4] = [
+    (IN_FLIGHT, &["kill"]),
+    (LOST_START, &["containerd", "kubelet"]),
+    (LOST_MAIN, &["containerd"]),
+    (LOST_SIDECAR, &["containerd"]),
+];
 /// Faults are paced by Jobs and not by the clock, so that a slow machine meets as many as a fast one.
 const JOBS_PER_FAULT: usize = 5;
 const JOBS_AT_ONCE: usize = 24;
@@ -70,6 +76,10 @@ fn template(rng: &mut Rng) -> Template {
     if endpoint { template.endpoint() } else { template }
 }
 
+fn is_sound(outcome: &str) -> bool {
+    outcome == COMPLETE || EXCUSES.iter().any(|(excused, _)| *excused == outcome)
+}
+
 /// What became of one of a Job's pods.
 fn verdict(pod: &Value) -> &'static str {
     let failures = |name: &str| {
@@ -84,7 +94,9 @@ fn verdict(pod: &Value) -> &'static str {
     let sidecar_failed = failures("side").chain(failures("istio-proxy")).any(|run| !by_runtime(&run));
     let missed = |name| failures(name).any(|run| run["reason"] == "Unknown");
     let count = |message| daemon::lines(&Pod::of(pod), message).len();
+    let main_stopped = daemon::lines(&Pod::of(pod), "stopping").iter().any(|line| line["container"] == "main");
     match main {
+        _ if main_stopped => "A MAIN CONTAINER WAS STOPPED", // the tracer would have made its code 0
         Some(NO_IDENTITY) => "RAN WITHOUT ITS IDENTITY",
         Some(_) => "A MAIN CONTAINER WAS STOPPED",
         None if sidecar_failed
@@ -101,7 +113,10 @@ fn verdict(pod: &Value) -> &'static str {
     }
 }
 
-fn run_job(team: &Namespace, number: u64, seed: u64) -> &'static str {
+/// Each fault, with the time at which it was over, or none while it lasts.
+type Faults = Mutex<Vec<(&'static str, Option<Instant>)>>;
+
+fn run_job(team: &Namespace, number: u64, seed: u64, faults: &Faults) -> &'static str {
     let (name, began) = (format!("n{number}"), Instant::now());
     let job = Namespace::job_object(&name, &template(&mut Rng::with_seed(seed << 32 | number)));
     until_true("the API server", || [201, 409].contains(&api::call("POST", &team.path("jobs"), Some(&job)).0));
@@ -119,7 +134,15 @@ fn run_job(team: &Namespace, number: u64, seed: u64) -> &'static str {
             None => {}
         }
     };
-    if !SOUND.contains(&outcome) {
+    let struck = |causes: &[&str]| {
+        let lately = |over: &Option<Instant>| over.is_none_or(|over| began < over);
+        faults.lock().is_ok_and(|faults| faults.iter().any(|(fault, over)| causes.contains(fault) && lately(over)))
+    };
+    let outcome = match EXCUSES.iter().find(|(excused, _)| *excused == outcome) {
+        Some((_, causes)) if !struck(causes) => "FAILED WITH NO FAULT TO EXPLAIN IT",
+        _ => outcome,
+    };
+    if !is_sound(outcome) {
         pods.iter()
             .for_each(|pod| println!("{outcome}: {} {}", pod["metadata"]["name"], pod["status"]["containerStatuses"]));
     }
@@ -163,7 +186,7 @@ impl Soak {
     fn phase(&mut self, jobs: Range<u64>, faults: &[&'static str]) -> (f64, usize) {
         let (team, seed, end) = (&self.team, self.seed, jobs.end);
         // Faults are dealt from shuffled decks, and even a short run gets through one.
-        let (jobs, mut deck) = (Vec::from_iter(jobs), Vec::new());
+        let (jobs, mut deck, struck) = (Vec::from_iter(jobs), Vec::new(), &Faults::default());
         std::thread::scope(|scope| {
             let mut running = Vec::<ScopedJoinHandle<'_, _>>::new();
             for group in jobs.chunks((jobs.len() / faults.len()).clamp(1, JOBS_PER_FAULT)) {
@@ -171,7 +194,7 @@ impl Soak {
                     while running.iter().filter(|job| !job.is_finished()).count() >= JOBS_AT_ONCE {
                         pause(0.1);
                     }
-                    running.push(scope.spawn(move || run_job(team, number, seed)));
+                    running.push(scope.spawn(move || run_job(team, number, seed, struck)));
                 }
                 pause(1.0 + self.rng.f64() * 4.0);
                 if deck.is_empty() {
@@ -179,7 +202,9 @@ impl Soak {
                     self.rng.shuffle(&mut deck);
                 }
                 if let Some(fault) = deck.pop() {
+                    struck.lock().unwrap().push((fault, None));
                     inflict(fault, &mut self.daemon, &mut self.rng);
+                    struck.lock().unwrap().last_mut().unwrap().1 = Some(Instant::now());
                     *self.faults.entry(fault).or_default() += 1;
                 }
             }
@@ -224,8 +249,9 @@ pub fn run(&Arguments { jobs, seed }: &Arguments) -> Result<()> {
         soak.outcomes
     );
     let bare = daemon::log().iter().filter(|line| text(&line["message"]).ends_with(" without its identity")).count();
-    let sound: usize = SOUND.iter().filter_map(|outcome| soak.outcomes.get(outcome)).sum();
-    ensure!(sound as u64 == jobs && bare == 0, "a promise was broken ({bare} containers were reported bare)");
+    ensure!(soak.outcomes.keys().all(|outcome| is_sound(outcome)), "a promise was broken");
+    ensure!(bare == 0, "{bare} containers were reported bare");
+    ensure!(soak.outcomes.get(COMPLETE).is_some_and(|count| *count as u64 * 3 >= jobs * 2), "too few Jobs completed");
     ensure!(api::writes_by_bookend().is_empty(), "the audit log shows a write other than a TokenRequest");
     ensure!(late.0 <= early.0 + 2.0 && late.1 <= early.1 + 8, "memory and files grew from {early:?} to {late:?}");
     Ok(())

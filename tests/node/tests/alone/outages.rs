@@ -45,6 +45,21 @@ fn with_the_api_server_away_known_pods_are_served_even_after_a_restart() {
 }
 
 #[test]
+fn an_exit_that_no_event_tells_of_is_found() {
+    let team = team("no-events");
+    daemon::allow_audiences();
+    let _daemon = Daemon::spawn(json!({}), "bookend run --nri-socket /run/no-such.sock");
+    let job = team.pod("job", &Template::new([sidecar("azwi-proxy", "--on exit:2"), shell("main", UNTIL_TOLD)]));
+    let main = job.pid("main");
+    until_true("a decision to wait", || daemon::status_of(&job)["sidecars"] == "waiting: main has not finished");
+    Service("kube-apiserver").stop();
+    tell(main);
+    let truth = daemon::logged(&job, "stopped");
+    Service("kube-apiserver").start("");
+    assert_eq!((truth.as_str(), job.end().as_str()), ("it exited with 2", "Succeeded"));
+}
+
+#[test]
 fn after_containerd_restarts_it_reconnects_and_clears_pods_that_it_never_heard_end() {
     let team = team("runtime-away");
     let daemon = Daemon::start(json!({}));
@@ -157,6 +172,7 @@ fn with_vault_down_or_slow_only_its_new_pods_wait() {
     assert!(daemon::lines(&other, "refused").is_empty());
     slow.event("is slow to answer");
     down.event("cannot reach Vault at http://127.0.0.1:8299");
+    daemon::logged(&running, "cannot prepare or refresh the pod's identity");
     assert_eq!(running.exec("app", "cat /vault/secrets/password"), vault::PASSWORD);
 
     kill(server, Signal::SIGCONT).unwrap();
