@@ -45,9 +45,19 @@ fn main() -> std::process::ExitCode {
     result.as_ref().inspect_err(|error| eprintln!("xtask: {error:#}")).map_or(1, |()| 0).into()
 }
 
+fn test() -> Result<()> {
+    testkit::tools::node_programs()?;
+    std::thread::scope(|scope| {
+        // The optimised build leaves a core idle for minutes. If it fails, the suites build it again and say so.
+        scope.spawn(|| build::static_program("bookend", true));
+        checks::all()
+    })?;
+    suites::run(&suites::Choice::default())
+}
+
 fn run(task: Task) -> Result<()> {
     match task {
-        Task::Test => checks::all().and_then(|()| suites::run(&suites::Choice::default())),
+        Task::Test => test(),
         Task::NodeTest(choice) => suites::run(&choice),
         Task::Demo => suites::on_node("demo", false, demo::run),
         Task::Soak(arguments) => suites::on_node("soak", true, || soak::run(&arguments)),

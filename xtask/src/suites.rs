@@ -11,19 +11,20 @@ use testkit::{image, in_parallel, tools};
 use crate::build;
 
 /// The suites, longest first: each one's test program, whether NRI starts out on, and how many tests run at once.
-const SUITES: [(&str, &str, bool, usize); 5] = [
+const SUITES: [(&str, &str, bool, usize); 6] = [
     ("alone", "alone", true, 1),
+    ("churn", "churn", true, 1),
     ("soak", "", true, 1),
     ("shared", "shared", true, 6),
     ("shared-by-chart", "shared", false, 6),
     ("install", "install", false, 1),
 ];
-/// The suites that run on every containerd, and not only the first.
+/// The suites that run on every containerd, and not only the first. On the first, `shared-by-chart` stands for `shared`.
 const ON_EVERY_LINE: [&str; 3] = ["alone", "shared", "install"];
 
 #[derive(clap::Args, Default)]
 pub struct Choice {
-    /// Only these of: alone, soak, shared, shared-by-chart, install
+    /// Only these of: alone, churn, soak, shared, shared-by-chart, install
     #[arg(long, value_delimiter = ',')]
     suite: Vec<String>,
     /// Only these of: 1.7, 2, or a folder [default: $BOOKEND_CONTAINERD, or else 1.7 and 2]
@@ -34,6 +35,12 @@ pub struct Choice {
     debug: bool,
     /// Only tests with one of these in their names
     filters: Vec<String>,
+}
+
+impl Choice {
+    fn has(&self, suite: &str) -> bool {
+        self.suite.is_empty() || self.suite.iter().any(|name| name == suite)
+    }
 }
 
 /// What every node is made from.
@@ -80,8 +87,7 @@ pub fn run(choice: &Choice) -> Result<()> {
     ensure!(choice.suite.iter().all(|name| SUITES.iter().any(|suite| suite.0 == name)), "no such suite; see --help");
     let parts = Parts::build(!choice.debug)?;
     tools::python()?;
-    let installs = choice.suite.is_empty() || choice.suite.iter().any(|name| name == "install");
-    let installed = installs.then(build::installs).transpose()?;
+    let installed = choice.has("install").then(build::installs).transpose()?;
     let tests = build::programs("test -p node-tests --no-run", "")?;
     let lines = match std::env::var(tools::OTHER_CONTAINERD) {
         _ if !choice.containerd.is_empty() => choice.containerd.clone(),
@@ -89,12 +95,15 @@ pub fn run(choice: &Choice) -> Result<()> {
         Err(_) => vec!["2".into(), "1.7".into()],
     };
     let lines = lines.iter().map(|line| tools::containerd(line)).collect::<Result<Vec<_>>>()?;
-    let chosen =
-        SUITES.iter().filter(|(name, ..)| choice.suite.is_empty() || choice.suite.iter().any(|wanted| wanted == name));
-    let runs = chosen.flat_map(|suite| {
-        lines.iter().take(if ON_EVERY_LINE.contains(&suite.0) { lines.len() } else { 1 }).map(move |line| (suite, line))
+    let runs = SUITES.iter().filter(|suite| choice.has(suite.0)).flat_map(|suite| {
+        let on = match suite.0 {
+            "shared" if choice.has("shared-by-chart") => 1..lines.len(),
+            name if ON_EVERY_LINE.contains(&name) => 0..lines.len(),
+            _ => 0..1,
+        };
+        lines[on].iter().map(move |line| (suite, line))
     });
-    // Nodes are sealed off from each other, and most of a suite's time is spent waiting.
+    // Nodes are sealed off from each other, and much of a suite's time is spent waiting.
     let results = in_parallel(3, runs, |(&(suite, program, nri, threads), containerd)| {
         let (name, began) = (format!("{suite}-{}", version(containerd)?), Instant::now());
         println!("{name}: starting");

@@ -2,6 +2,7 @@
 //!
 //! - `shared`: tests that run side by side against one daemon, started by hand or installed by the chart.
 //! - `alone`: tests that start their own daemons and disturb the node, one at a time.
+//! - `churn`: hundreds of pods, which take a node to themselves.
 //! - `install`: node set-up and the chart's life, from a containerd with NRI off.
 
 use serde_json::{Value, json};

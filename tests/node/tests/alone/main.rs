@@ -2,9 +2,9 @@
 
 mod credentials;
 mod gate;
+mod large;
 mod modes;
 mod outages;
-mod scale;
 mod upgrades;
 
 use serde_json::json;
