@@ -177,6 +177,10 @@ fn inflict(fault: &'static str, daemon: &mut Option<Daemon>, rng: &mut Rng) {
             pause(time);
         }),
         "upgrade" => std::mem::replace(daemon, start().map(Daemon::ready)).into_iter().for_each(Daemon::stop),
+        // Left running, the other two would back off from the API server for up to a minute, and no Job would move.
+        "kube-apiserver" => {
+            [fault, "kube-controller-manager", "kube-scheduler"].iter().for_each(|name| Service(name).restart())
+        }
         service => Service(service).restart(),
     }
 }
