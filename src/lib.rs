@@ -15,6 +15,7 @@ pub mod gate;
 pub mod host;
 pub mod identity;
 pub mod limits;
+mod memory;
 pub mod metadata;
 pub mod net;
 pub mod nri;

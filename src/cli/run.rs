@@ -25,6 +25,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
+    crate::memory::configure();
     let node = arguments.node;
     let config = config::load(node.config.as_deref())?;
     let cluster = node.cluster()?;

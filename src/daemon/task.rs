@@ -14,7 +14,7 @@ use crate::identity::keep::Progress;
 use crate::identity::{Plan, Provider};
 use crate::store::Folder;
 use crate::time::Backoff;
-use crate::{host, vault};
+use crate::{host, memory, vault};
 
 pub const POD_RECORD: &str = "pod";
 /// Between periodic passes, with NRI and without.
@@ -33,6 +33,7 @@ pub fn ensure(node: &Arc<Node>, handle: &Arc<Handle>) {
                 node.metrics.panicked();
                 node.retiring.run_until_cancelled(tokio::time::sleep(AFTER_PANIC)).await;
             }
+            memory::release();
         });
     }
 }
@@ -149,6 +150,7 @@ pub async fn reconcile(node: &Node) -> Infallible {
         let period = if links.borrow_and_update().is_ok() { PERIODS.0 } else { PERIODS.1 };
         let lost = async { links.wait_for(Result::is_err).await.is_ok() };
         tokio::select! { () = tokio::time::sleep(period) => {}, true = lost, if period == PERIODS.0 => {} }
+        memory::release();
         let Ok(running) = node.cri.running(None).await else { continue };
         for handle in node.pods.all() {
             match (handle.pod(), running.get(&handle.uid)) {

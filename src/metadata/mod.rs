@@ -100,7 +100,9 @@ fn open(network: &Network, address: SocketAddrV4) -> io::Result<(File, std::net:
     }
     let none = || io::Error::other("the pod has no network namespace of its own");
     let path = network.namespace.as_ref().ok_or_else(none)?;
-    let namespace = host::in_host_mounts(|| File::open(path))?;
+    let unopened =
+        |error: io::Error| io::Error::new(error.kind(), format!("cannot open the pod's network at {path}: {error}"));
+    let namespace = host::in_host_mounts(|| File::open(path).map_err(unopened))?;
     if host::is_own_network(&namespace)? {
         return Err(none());
     }

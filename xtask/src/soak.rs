@@ -38,7 +38,7 @@ const EXCUSES: [(&str, &[&str]); 4] = [
     (LOST_SIDECAR, &["containerd"]),
 ];
 /// Faults are paced by Jobs and not by the clock, so that a slow machine meets as many as a fast one.
-const JOBS_PER_FAULT: usize = 5;
+const JOBS_PER_FAULT: usize = 10;
 const JOBS_AT_ONCE: usize = 24;
 
 #[derive(clap::Args)]

@@ -1,0 +1,24 @@
+//! Has glibc's allocator give memory back. Left alone it keeps the most that each thread ever used, such as for a list of
+//! every pod, and the daemon's size would only ever rise.
+//!
+//! Both calls are sound because they take only integers, and touch no memory that is in use.
+#![allow(unsafe_code)]
+
+/// Call it before any thread is started.
+pub fn configure() {
+    // This is the default value. To set it keeps glibc from raising it, and with it the size of the heaps' idle ends.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: see the module's comment.
+    unsafe {
+        nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, 128 << 10);
+    }
+}
+
+/// Gives back the free pages in the midst of the heaps.
+pub fn release() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: see the module's comment.
+    unsafe {
+        nix::libc::malloc_trim(0);
+    }
+}
