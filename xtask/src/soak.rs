@@ -11,10 +11,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
-use nix::sys::signal::Signal;
+
 use serde_json::{Value, json};
 use testkit::api::{self, Namespace, Pod, container_status, text};
 use testkit::daemon::{self, Daemon, Gate};
+use testkit::frozen::Frozen;
 use testkit::node::{METADATA_ADDRESS, Service};
 use testkit::pod::*;
 use testkit::{cloud, pause, until_true, vault};
@@ -94,13 +95,14 @@ fn verdict(pod: &Value) -> &'static str {
     let sidecar_failed = failures("side").chain(failures("istio-proxy")).any(|run| !by_runtime(&run));
     let missed = |name| failures(name).any(|run| run["reason"] == "Unknown");
     let count = |message| daemon::lines(&Pod::of(pod), message).len();
-    let main_stopped = daemon::lines(&Pod::of(pod), "stopping").iter().any(|line| line["container"] == "main");
+    let stopping = daemon::lines(&Pod::of(pod), "stopping");
+    let main_stopped = stopping.iter().any(|line| line["container"] == "main");
     match main {
         _ if main_stopped => "A MAIN CONTAINER WAS STOPPED", // the tracer would have made its code 0
         Some(NO_IDENTITY) => "RAN WITHOUT ITS IDENTITY",
         Some(_) => "A MAIN CONTAINER WAS STOPPED",
         None if sidecar_failed
-            && count("stopping") > count("stopped") + count("not stopped") + count("cannot stop it yet") =>
+            && stopping.len() > count("stopped") + count("not stopped") + count("cannot stop it yet") =>
         {
             IN_FLIGHT
         }
@@ -172,10 +174,10 @@ fn inflict(fault: &'static str, daemon: &mut Option<Daemon>, rng: &mut Rng) {
             pause(rng.f64() * 2.0);
             *daemon = start();
         }
-        "freeze" => [(Signal::SIGSTOP, 3.0), (Signal::SIGCONT, 0.0)].into_iter().for_each(|(signal, time)| {
-            daemon.iter().for_each(|daemon| daemon.signal(signal));
-            pause(time);
-        }),
+        "freeze" => {
+            let _freeze = daemon.as_ref().map(|daemon| Frozen::new(daemon.pid()));
+            pause(3.0);
+        }
         "upgrade" => std::mem::replace(daemon, start().map(Daemon::ready)).into_iter().for_each(Daemon::stop),
         // Left running, the other two would back off from the API server for up to a minute, and no Job would move.
         "kube-apiserver" => {

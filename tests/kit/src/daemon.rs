@@ -1,6 +1,7 @@
 //! Runs `bookend run` on the node, and reads what it says.
 
 use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, ExitStatus};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -54,7 +55,7 @@ impl Daemon {
         let flags =
             format!("--config {files}.yaml --probe-socket {files}.sock --log-format json --metrics-address {METRICS}");
         let log = File::options().create(true).append(true).open(LOG).unwrap();
-        Self { child: command(&format!("{line} {flags}"), &[]).stderr(log).spawn().unwrap(), files }
+        Self { child: command(&format!("{line} {flags}"), &[]).process_group(0).stderr(log).spawn().unwrap(), files }
     }
 
     #[track_caller]

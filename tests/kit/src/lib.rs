@@ -6,6 +6,7 @@ pub mod api;
 pub mod chart;
 pub mod cloud;
 pub mod daemon;
+pub mod frozen;
 pub mod image;
 pub mod node;
 pub mod pod;

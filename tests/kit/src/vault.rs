@@ -1,6 +1,7 @@
 //! A real Vault in dev mode, with Kubernetes and JWT auth against the node's API server.
 
 use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
 use std::sync::LazyLock;
 
 use nix::unistd::Pid;
@@ -27,7 +28,7 @@ static SERVER: LazyLock<Pid> = LazyLock::new(|| {
     let line = format!(
         "vault server -dev -dev-root-token-id=root -dev-listen-address=192.0.2.1:8200 -config={FOLDER}/vault.json"
     );
-    let pid = command(&line, &[]).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap().id();
+    let pid = command(&line, &[]).process_group(0).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap().id();
     until_true("Vault to start", || raw("GET", "secret/config", None).0 == 200);
 
     let namespace = Namespace::new("vault");

@@ -7,6 +7,7 @@ use node_tests::{needs_identity, team};
 use serde_json::json;
 use testkit::api::{self, Namespace};
 use testkit::daemon::{self, Daemon, Gate};
+use testkit::frozen::Frozen;
 use testkit::pod::*;
 use testkit::{pause, until_true};
 
@@ -32,7 +33,7 @@ fn the_gate_holds_what_needs_the_daemon_and_nothing_else() {
     assert_eq!(asks.status("main")["restartCount"], 0);
 
     // A daemon that is frozen past containerd's deadline lets nothing through either.
-    daemon.signal(Signal::SIGSTOP);
+    let freeze = Frozen::new(daemon.pid());
     let (frozen, irsa) = (team.pod("frozen", &job), team.pod("irsa", &plain().account("app")));
     frozen.event("bookend gate");
     irsa.event("may need its aws identity");
@@ -58,7 +59,7 @@ fn the_gate_holds_what_needs_the_daemon_and_nothing_else() {
 
     fs::write("/var/lib/bookend/gate-off", "").unwrap();
     assert_eq!(team.pod("let-through", &plain().azure()).end(), "Succeeded");
-    daemon.signal(Signal::SIGCONT);
+    drop(freeze);
     until_true("status to say off", || daemon.status()["gate"] == "off");
     fs::remove_file("/var/lib/bookend/gate-off").unwrap();
 

@@ -9,6 +9,7 @@ use node_tests::{UNTIL_TOLD, needs_identity, team, tell};
 use serde_json::json;
 use testkit::api::{self, text};
 use testkit::daemon::{self, Daemon};
+use testkit::frozen::Frozen;
 use testkit::node::{METADATA_ADDRESS, Service};
 use testkit::pod::*;
 use testkit::server::Client;
@@ -96,6 +97,7 @@ fn a_sidecars_exit_waits_for_a_containerd_that_is_restarting() {
     Service("containerd").start("");
     assert_eq!(pod.end(), "Succeeded");
     assert!(text(&pod.reaches("azwi-proxy", "terminated")["message"]).contains("it exited with 2"));
+    assert_eq!(daemon::logged(&pod, "stopped"), "it exited with 2");
 }
 
 #[test]
@@ -165,17 +167,19 @@ fn with_vault_down_or_slow_only_its_new_pods_wait() {
     let running = team.pod("running", &template);
     running.reaches("app", "running");
 
-    kill(server, Signal::SIGSTOP).unwrap();
+    let freeze = Frozen::new(server);
     let (slow, down) = (team.pod("slow", &template), team.pod("down", &template.clone().vault(&[("service", dead)])));
     let other = team.pod("other", &Template::new([needs_identity("main", "true")]).azure().account("app"));
     assert_eq!(other.end(), "Succeeded");
     assert!(daemon::lines(&other, "refused").is_empty());
-    slow.event("is slow to answer");
+    // It is the first until a request has timed out, and the second from then on.
+    let reason = slow.event(&format!("Vault at {}", vault::ADDRESS));
+    assert!(reason.contains("is slow to answer") || reason.contains("no answer in time"), "{reason}");
     down.event("cannot reach Vault at http://127.0.0.1:8299");
     daemon::logged(&running, "cannot prepare or refresh the pod's identity");
     assert_eq!(running.exec("app", "cat /vault/secrets/password"), vault::PASSWORD);
 
-    kill(server, Signal::SIGCONT).unwrap();
+    drop(freeze);
     testkit::server::relay("127.0.0.1:8299", "192.0.2.1:8200".into(), Default::default());
     for pod in [slow, down] {
         pod.reaches("app", "running");
