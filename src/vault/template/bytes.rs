@@ -12,7 +12,8 @@ const BASE: u32 = 0x10_ff00;
 #[serde(into = "String", try_from = "String")]
 pub struct Bytes(pub Vec<u8>);
 
-fn carried(character: char) -> Option<u8> {
+/// The byte that this character stands for, if it stands for one.
+pub fn carried(character: char) -> Option<u8> {
     u32::from(character).checked_sub(BASE).and_then(|byte| u8::try_from(byte).ok()).filter(|byte| *byte >= 0x80)
 }
 
@@ -32,6 +33,11 @@ pub fn to_text(bytes: &[u8]) -> String {
         carry(&mut text, chunk.invalid());
     }
     text
+}
+
+/// The engine's form of a string, as text for Vault or for a file's name.
+pub fn real(text: &str) -> String {
+    String::from_utf8_lossy(&Bytes::from_text(text).0).into_owned()
 }
 
 impl Bytes {

@@ -1,22 +1,25 @@
 //! The functions that templates may call. A piped value is the last argument. No error here quotes an argument.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use base64::Engine;
-use base64::engine::GeneralPurpose;
-use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE};
+use base64::engine::{GeneralPurpose, GeneralPurposeConfig};
+use base64::{Engine, alphabet};
 use gotmpl::{TemplateError, Value};
 use parking_lot::Mutex;
-use regex_lite::Regex;
 
-use super::bytes::{Bytes, to_text};
-use super::values::string;
-use super::{Call, Context, ExtraFile, Verb, tree, yaml};
-use crate::vault::plan;
+use super::arguments::{Outcome, all_texts, one, text, texts, two};
+use super::bytes::{self, Bytes, real, to_text};
+use super::outside::{pki_cert, secret, secrets, variable, write_to_file};
+use super::pattern::compile;
+use super::values::{Types, string};
+use super::{Context, built_in, format, tree, yaml};
 
-type Outcome = Result<Value, String>;
 type Function = fn(&mut Context, &[Value]) -> Outcome;
+
+/// Go does not mind what the unused bits of the last character are.
+const LENIENT: GeneralPurposeConfig = GeneralPurposeConfig::new().with_decode_allow_trailing_bits(true);
+const BASE64_STANDARD: GeneralPurpose = GeneralPurpose::new(&alphabet::STANDARD, LENIENT);
+const BASE64_URL_SAFE: GeneralPurpose = GeneralPurpose::new(&alphabet::URL_SAFE, LENIENT);
 
 const FUNCTIONS: &[(&str, Function)] = &[
     ("secret", secret),
@@ -36,20 +39,30 @@ const FUNCTIONS: &[(&str, Function)] = &[
     ("base64URLEncode", |_, a| encode(&BASE64_URL_SAFE, a)),
     ("base64URLDecode", |_, a| decode(&BASE64_URL_SAFE, a)),
     ("replaceAll", |_, a| texts(a).map(|[from, to, text]| string(&text.replace(from, to)))),
-    ("regexReplaceAll", |_, a| texts(a).and_then(|[re, to, text]| Ok(string(&regex(re)?.replace_all(text, to))))),
-    ("regexMatch", |_, a| texts(a).and_then(|[re, text]| Ok(Value::Bool(regex(re)?.is_match(text))))),
+    ("regexReplaceAll", |_, a| texts(a).and_then(|[re, to, text]| Ok(string(&compile(re)?.replace_all(text, to))))),
+    ("regexMatch", |_, a| texts(a).and_then(|[re, text]| Ok(Value::Bool(compile(re)?.is_match(text))))),
     // Go maps one character to one, so ß stays as it is.
     ("toUpper", |_, a| texts(a).map(|[text]| recase(text, |c| c.to_uppercase().collect()))),
     ("toLower", |_, a| texts(a).map(|[text]| recase(text, |c| c.to_lowercase().take(1).collect()))),
-    ("trim", |_, a| texts(a).map(|[text]| string(text.trim()))),
+    ("trim", trim),
     ("trimSpace", |_, a| texts(a).map(|[text]| string(text.trim()))),
     ("trimPrefix", |_, a| texts(a).map(|[prefix, text]| string(text.strip_prefix(prefix).unwrap_or(text)))),
     ("trimSuffix", |_, a| texts(a).map(|[suffix, text]| string(text.strip_suffix(suffix).unwrap_or(text)))),
     ("split", split),
     ("join", join),
     ("indent", indent),
-    ("contains", |_, a| two(a).map(|(needle, haystack)| holds(haystack, needle))),
-    ("in", |_, a| two(a).map(|(haystack, needle)| holds(haystack, needle))),
+    ("contains", |c, a| two(a).map(|(needle, haystack)| holds(&c.types, haystack, needle))),
+    ("in", |c, a| two(a).map(|(haystack, needle)| holds(&c.types, haystack, needle))),
+    ("print", |c, a| Ok(string(&format::print(&c.types, a)))),
+    ("println", |c, a| Ok(string(&format::println(&c.types, a)))),
+    ("printf", built_in::printf),
+    ("len", built_in::len),
+    ("index", built_in::index),
+    ("slice", built_in::slice),
+    ("html", built_in::html),
+    ("js", built_in::js),
+    ("urlquery", built_in::urlquery),
+    (tree::OUTPUT, built_in::output),
     (tree::FIELDS, fields),
 ];
 
@@ -67,39 +80,6 @@ pub fn install(engine: gotmpl::Template, context: &Arc<Mutex<Context>>) -> gotmp
     })
 }
 
-fn miscount(wanted: usize, args: &[Value]) -> String {
-    format!("takes {wanted} arguments, and got {}", args.len())
-}
-
-fn one(args: &[Value]) -> Result<&Value, String> {
-    if let [value] = args { Ok(value) } else { Err(miscount(1, args)) }
-}
-
-fn two(args: &[Value]) -> Result<(&Value, &Value), String> {
-    if let [first, second] = args { Ok((first, second)) } else { Err(miscount(2, args)) }
-}
-
-fn text(value: &Value) -> Result<&str, String> {
-    match value {
-        Value::String(text) => Ok(text),
-        Value::Nil => Err("needs a string, and got a key that is missing or null".into()),
-        other => Err(format!("needs a string, and got a {}", other.type_name())),
-    }
-}
-
-fn all_texts(args: &[Value]) -> Result<Vec<&str>, String> {
-    args.iter().map(text).collect()
-}
-
-fn texts<const N: usize>(args: &[Value]) -> Result<[&str; N], String> {
-    all_texts(args)?.try_into().map_err(|_| miscount(N, args))
-}
-
-/// The engine's form of a string, as text for Vault or for a file's name.
-fn real(text: &str) -> String {
-    String::from_utf8_lossy(&Bytes::from_text(text).0).into_owned()
-}
-
 fn fields(context: &mut Context, args: &[Value]) -> Outcome {
     let (base, names) = args.split_first().ok_or("no value")?;
     let (mut value, mut parent) = (base, None);
@@ -115,6 +95,7 @@ fn fields(context: &mut Context, args: &[Value]) -> Outcome {
             (Value::Nil, _) => {
                 return Err(format!("cannot read .{name}: {:?} is missing or null", parent.unwrap_or(".")));
             }
+            (Value::String(digits), _) if context.types.number(digits).is_some() => return number_as(name, digits),
             (other, _) => return Err(format!("cannot read .{name} of a {}", other.type_name())),
         };
         parent = Some(name);
@@ -122,147 +103,15 @@ fn fields(context: &mut Context, args: &[Value]) -> Outcome {
     Ok(value.clone())
 }
 
-/// The answer to a call. Without one the template ends here, and says what it needs.
-fn ask(context: &mut Context, verb: Verb, path: &str, pairs: &[&str]) -> Outcome {
-    let mut data = BTreeMap::new();
-    for pair in pairs.iter().filter(|pair| !pair.is_empty()) {
-        let (key, value) = pair.split_once('=').ok_or("an argument after the path is not KEY=VALUE")?;
-        data.insert(real(key.trim()), real(value.trim()));
-    }
-    let path = real(path.trim().trim_matches('/'));
-    // As in a URL, so `a%20b` and `a b` are one secret.
-    let call = Call { verb, path: percent_encoding::percent_decode_str(&path).decode_utf8_lossy().into(), data };
-    let Some(index) = context.answers.iter().position(|(known, _)| *known == call) else {
-        context.needs = Some(call);
-        return Err("not fetched yet".into());
+/// The methods of a number from Vault.
+fn number_as(method: &str, digits: &str) -> Outcome {
+    let value = match method {
+        "String" => Some(string(digits)),
+        "Int64" => digits.parse().ok().map(Value::Int),
+        "Float64" => digits.parse().ok().map(Value::Float),
+        _ => None,
     };
-    context.used.insert(index);
-    context.types.read(&context.answers[index].1, false).ok_or_else(|| "Vault's answer is not JSON".into())
-}
-
-fn member(value: &Value, name: &str, otherwise: Value) -> Value {
-    value.field(name).filter(|found| **found != Value::Nil).cloned().unwrap_or(otherwise)
-}
-
-fn secret(context: &mut Context, args: &[Value]) -> Outcome {
-    let args = all_texts(args)?;
-    let Some((path, pairs)) = args.split_first() else { return Ok(Value::Nil) };
-    let answer = ask(context, if pairs.is_empty() { Verb::Read } else { Verb::Write }, path, pairs)?;
-    let word = |of: &Value, name| member(of, name, string(""));
-    let count = |of: &Value, name| Value::Int(word(of, name).as_str().and_then(|n| n.parse().ok()).unwrap_or(0));
-    let list = |of: &Value, name| member(of, name, Value::List([].into()));
-    let map = |of: &Value, name| member(of, name, Value::Map(Arc::default()));
-    let renewable = |of: &Value| member(of, "renewable", Value::Bool(false));
-    let types = &mut context.types;
-    let present = |name| answer.field(name).filter(|found| found.is_truthy());
-    let auth = present("auth").map(|auth| {
-        types.new_struct(vec![
-            ("ClientToken", word(auth, "client_token")),
-            ("Accessor", word(auth, "accessor")),
-            ("Policies", list(auth, "policies")),
-            ("Metadata", map(auth, "metadata")),
-            ("LeaseDuration", count(auth, "lease_duration")),
-            ("Renewable", renewable(auth)),
-        ])
-    });
-    let wrap = present("wrap_info").map(|wrap| {
-        types.new_struct(vec![
-            ("Token", word(wrap, "token")),
-            ("TTL", count(wrap, "ttl")),
-            ("CreationTime", word(wrap, "creation_time")),
-            ("WrappedAccessor", word(wrap, "wrapped_accessor")),
-        ])
-    });
-    Ok(types.new_struct(vec![
-        ("RequestID", word(&answer, "request_id")),
-        ("LeaseID", word(&answer, "lease_id")),
-        ("LeaseDuration", count(&answer, "lease_duration")),
-        ("Renewable", renewable(&answer)),
-        ("Data", map(&answer, "data")),
-        ("Warnings", list(&answer, "warnings")),
-        ("Auth", auth.unwrap_or(Value::Nil)),
-        ("WrapInfo", wrap.unwrap_or(Value::Nil)),
-    ]))
-}
-
-fn items(value: Option<&Value>) -> Vec<&str> {
-    match value {
-        Some(Value::List(items)) => items.iter().filter_map(Value::as_str).collect(),
-        _ => Vec::new(),
-    }
-}
-
-fn secrets(context: &mut Context, args: &[Value]) -> Outcome {
-    let [path] = texts(args)?;
-    let data = member(&ask(context, Verb::List, path, &[])?, "data", Value::Nil);
-    let mut keys = items(data.field("keys"));
-    keys.sort_unstable();
-    Ok(Value::List(keys.into_iter().map(string).collect()))
-}
-
-fn pki_cert(context: &mut Context, args: &[Value]) -> Outcome {
-    let args = all_texts(args)?;
-    let Some((path, pairs)) = args.split_first() else { return Ok(Value::Nil) };
-    let data = member(&ask(context, Verb::Issue, path, pairs)?, "data", Value::Nil);
-    let pem = |text: &str| string(&format!("{}\n", text.trim()));
-    let part = |name| data.field(name).and_then(Value::as_str).map_or(string(""), pem);
-    let mut chain: Vec<_> = items(data.field("ca_chain")).into_iter().map(pem).collect();
-    if chain.is_empty() {
-        chain.push(part("issuing_ca"));
-    }
-    let mut parts = vec![
-        ("Cert", part("certificate")),
-        ("Key", part("private_key")),
-        ("CA", part("issuing_ca")),
-        ("CAChain", Value::List(chain.into())),
-    ];
-    parts.push(("Data", context.types.new_struct(parts.clone())));
-    Ok(context.types.new_struct(parts))
-}
-
-/// The file is only handed back here. The daemon decides whether it may be written.
-fn write_to_file(context: &mut Context, args: &[Value]) -> Outcome {
-    let (path, user, group, mode, flags, content) = match all_texts(args)?[..] {
-        [path, user, group, mode, content] => (path, user, group, mode, "", content),
-        [path, user, group, mode, flags, content] => (path, user, group, mode, flags, content),
-        _ => return Err(miscount(5, args)),
-    };
-    let id = |name: &str| match name {
-        "" | "vault" => Ok(None),
-        "root" => Ok(Some(0)),
-        number => number
-            .parse::<i32>()
-            .ok()
-            .and_then(|id| id.try_into().ok())
-            .map(Some)
-            .ok_or("give the user and the group as numbers"),
-    };
-    let mode = plan::mode(mode).ok_or("the mode is not octal")?;
-    let mut file =
-        ExtraFile { path: real(path), mode, user: id(user)?, group: id(group)?, content: Bytes::from_text(content) };
-    if flags.contains("newline") {
-        file.content.0.push(b'\n');
-    }
-    if let Some(index) = context.extra.iter().position(|earlier| earlier.path == file.path) {
-        let earlier = context.extra.remove(index);
-        if flags.contains("append") {
-            file.content.0.splice(..0, earlier.content.0);
-        }
-    }
-    if context.written + context.extra.len() >= crate::limits::VAULT_FILES {
-        return Err(format!("more than {} files, the limit", crate::limits::VAULT_FILES));
-    }
-    context.extra.push(file);
-    Ok(string(""))
-}
-
-/// The environment is made up: it has the three variables that the injector gives the agent.
-fn variable(context: &mut Context, name: &str, default: &str) -> Outcome {
-    match name {
-        "NAMESPACE" => Ok(string(&context.namespace)),
-        "POD_IP" | "HOST_IP" => Ok(member(&ask(context, Verb::Address, name, &[])?, "address", string(""))),
-        _ => Ok(string(default)),
-    }
+    value.ok_or_else(|| format!("cannot read .{method} of this number"))
 }
 
 fn parse_json(context: &mut Context, args: &[Value]) -> Outcome {
@@ -283,12 +132,21 @@ fn decode(alphabet: &GeneralPurpose, args: &[Value]) -> Outcome {
     Ok(string(&to_text(&bytes)))
 }
 
-fn regex(pattern: &str) -> Result<Regex, String> {
-    Regex::new(pattern).map_err(|error| error.to_string())
+/// Takes off the characters of its first argument. With only the text, it takes off white space.
+fn trim(_: &mut Context, args: &[Value]) -> Outcome {
+    match texts(args) {
+        Ok([text]) => Ok(string(text.trim())),
+        Err(_) => texts(args).map(|[characters, text]| string(text.trim_matches(|c| characters.contains(c)))),
+    }
 }
 
 fn recase(text: &str, change: fn(char) -> Vec<char>) -> Value {
-    string(&text.chars().map(|c| if let [one] = change(c)[..] { one } else { c }).collect::<String>())
+    let changed = |c| match change(c)[..] {
+        _ if bytes::carried(c).is_some() => char::REPLACEMENT_CHARACTER,
+        [one] => one,
+        _ => c,
+    };
+    string(&text.chars().map(changed).collect::<String>())
 }
 
 fn split(_: &mut Context, args: &[Value]) -> Outcome {
@@ -315,10 +173,12 @@ fn indent(_: &mut Context, args: &[Value]) -> Outcome {
     Ok(string(&indented.collect::<String>()))
 }
 
-fn holds(haystack: &Value, needle: &Value) -> Value {
+fn holds(types: &Types, haystack: &Value, needle: &Value) -> Value {
+    let is_number = |value: &Value| matches!(value, Value::String(text) if types.number(text).is_some());
+    let alike = |value: &Value| is_number(value) == is_number(needle);
     Value::Bool(match (haystack, needle) {
-        (Value::List(items), _) => items.contains(needle),
-        (Value::String(text), Value::String(part)) => text.contains(&**part),
+        (Value::List(items), _) => items.iter().any(|item| item == needle && alike(item)),
+        (Value::String(text), Value::String(part)) => text.contains(&**part) && alike(haystack),
         _ => false,
     })
 }

@@ -1,7 +1,12 @@
 //! Renders Go templates as Vault's agent does. It is pure: Vault's answers come in with the job.
 
+mod arguments;
+mod built_in;
 mod bytes;
+mod format;
 mod functions;
+mod outside;
+mod pattern;
 mod tree;
 mod values;
 mod yaml;
@@ -154,9 +159,7 @@ pub fn render(job: &Job) -> Option<Output> {
 
 fn describe(error: TemplateError) -> String {
     match error {
-        // These would print the value, which may be a secret.
         TemplateError::NotIterable(_) => "range over a value that is not a list or a map".into(),
-        TemplateError::IndexOutOfRange { .. } => "index out of range".into(),
         TemplateError::Exec(why) => why,
         other => other.to_string(),
     }
@@ -204,6 +207,7 @@ mod tests {
             ("{{ .Data.n }} {{ toJSON .Data.n }} {{ if .Data.zero }}truthy{{ end }}", &b"1.50 1.50 truthy"[..]),
             ("{{ .Data.missing }} {{ .Data.none }} {{ .LeaseDuration }}", b"<no value> <no value> 5"),
             ("{{ base64Decode .Data.blob }}|{{ base64Decode .Data.blob | base64Encode }}", b"\xff\x00\xfe|/wD+"),
+            ("{{ trim \" a \" }}|{{ \"\\d\" }}", b"a|\\d"),
             ("{{ \"\u{10ff80}\" }}\u{10ffff}", "\u{10ff80}\u{10ffff}".as_bytes()),
             ("{{ env \"NAMESPACE\" }}[{{ env \"PATH\" }}]{{ envOrDefault \"HOME\" \"d\" }}", b"team[]d"),
         ] {
@@ -221,6 +225,12 @@ mod tests {
             ("{{ parseJSON .Data.pw }}", "parseJSON: "),
             ("{{ regexMatch (print \"(\" .Data.pw) \"\" }}", "regexMatch: "),
             ("{{ if true }}", "has no end"),
+            ("{{ define `a` }}", "has no end"),
+            ("a{{ end }}b", "has no beginning"),
+            ("{{ end }}a{{ else }}b", "has no beginning"),
+            ("{{ printf .Data }}", "printf: needs a string"),
+            ("{{ slice .Data.pw 99 }}", "slice: an index is out of range"),
+            ("{{ index .Data.missing .Data.pw }}", "index: the value is missing"),
             ("{{ if false }}{{ plugin \"sh\" }}{{ end }}", "the function plugin is not supported"),
             ("{{ file \"/etc/passwd\" }}", "the function file is not supported"),
             ("{{ secret \"pki/issue/r\" \" a = b=c \" \"\" }}", "needs Write pki/issue/r {\"a\": \"b=c\"}"),

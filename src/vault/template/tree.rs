@@ -1,85 +1,138 @@
-//! Parses a template, and makes the engine as strict as Go where it is more lenient.
+//! Parses a template, and rewrites it where the engine would not do as Go does.
 //!
-//! It would accept a block with no `end`, find an unknown function only on reaching it, and print `<no value>` for a
-//! field of a missing key. The last would turn a wrong path into a file with a wrong password in it.
+//! The engine would accept a block with no `end`, drop all that follows a stray one, find an unknown function only on
+//! reaching it, and print `<no value>` for a field of a missing key. Any of these could put a wrong password in a file.
 
-use gotmpl::parse::{CommandNode, Expr, ListNode, Node, Parser, PipeNode, SmolStr};
+use gotmpl::parse::{CommandNode, Expr, ListNode, Node, Parser, PipeNode, Pos, SmolStr};
 
-use super::{Template, bytes, functions};
+use super::bytes::{Bytes, to_text};
+use super::{Template, format, functions};
 
 /// The function that every field access becomes a call of. No template can name it.
 pub const FIELDS: &str = "fields of";
+/// The same, for what an action writes.
+pub const OUTPUT: &str = "output of";
 
 /// The name of the template itself, beside those that it defines.
 pub const NAME: &str = "the template";
 
-const BUILT_IN: &str = "and or not len index slice print printf println html js urlquery call eq ne lt le gt ge";
+/// The functions that are left to the engine.
+const BUILT_IN: &str = "and or not call eq ne lt le gt ge";
 
 pub fn build(template: &Template) -> Result<gotmpl::Template, String> {
     let (left, right) = (template.left.as_deref().unwrap_or("{{"), template.right.as_deref().unwrap_or("}}"));
-    let text = bytes::to_text(template.text.as_bytes());
+    let text = to_text(template.text.as_bytes());
     let parse = |text: &str| Parser::new(text, left, right)?.parse();
     let (tree, definitions) = parse(&text).map_err(|error| format!("it does not parse: {error}"))?;
-    // If one more `end` is welcome, one was missing.
-    let ended = parse(&format!("{text} {left} end {right}x"));
-    if ended.is_ok_and(|(tree, _)| matches!(tree.nodes.last(), Some(Node::Text(last)) if &*last.text == "x")) {
-        return Err("it does not parse: an if, range, with or define has no end".into());
+    // Blocks are balanced if an action that is put at the end comes out last, and outside them all.
+    let last = parse(&format!("{text} {left} 0 {right}")).ok().and_then(|(mut tree, _)| tree.nodes.pop());
+    if !matches!(last, Some(Node::Action(action)) if action.pos.offset > text.len()) {
+        return Err(
+            "it does not parse: an if, range, with or define has no end, or an end or else has no beginning".into()
+        );
     }
     let mut engine = gotmpl::Template::new(NAME);
     let named = definitions.into_iter().map(|definition| (definition.name, definition.body));
     for (name, mut body) in named.chain([(NAME.into(), tree)]) {
-        list(&mut body)?;
+        Rewriter(&text).list(&mut body)?;
         engine = engine.add_parse_tree(&name, body);
     }
     Ok(engine)
 }
 
-fn list(nodes: &mut ListNode) -> Result<(), String> {
-    nodes.nodes.iter_mut().try_for_each(|node| match node {
-        Node::List(inner) => list(inner),
-        Node::Action(action) => pipe(&mut action.pipe),
-        Node::If(branch) | Node::Range(branch) | Node::With(branch) => {
-            pipe(&mut branch.pipe)?;
-            [&mut branch.body].into_iter().chain(&mut branch.else_body).try_for_each(list)
-        }
-        Node::Template(call) => call.pipe.iter_mut().try_for_each(pipe),
-        Node::Define(definition) => list(&mut definition.body),
-        Node::Text(_) | Node::Break(_) | Node::Continue(_) => Ok(()),
-    })
+fn call(pos: Pos, function: &str, args: impl IntoIterator<Item = Expr>) -> CommandNode {
+    CommandNode { pos, args: [Expr::Identifier(pos, function.into())].into_iter().chain(args).collect() }
 }
 
-fn pipe(pipe: &mut PipeNode) -> Result<(), String> {
-    pipe.commands.iter_mut().flat_map(|command| &mut command.args).try_for_each(expression)
+fn pipe_of(command: CommandNode) -> PipeNode {
+    PipeNode { pos: command.pos, decl: Vec::new(), commands: vec![command], is_assign: false }
 }
 
-fn expression(expr: &mut Expr) -> Result<(), String> {
-    let pos = expr.pos();
-    let (base, fields): (Expr, &Vec<SmolStr>) = match expr {
-        Expr::Identifier(_, name) if BUILT_IN.split(' ').any(|known| known == name) || functions::exists(name) => {
-            return Ok(());
+/// Reads the quoted string that `source` starts with. To the engine `\xff` would be a character, and not a byte.
+fn unquote(source: &str) -> Option<String> {
+    let (mut rest, mut bytes) = (source.strip_prefix('"')?, Vec::new());
+    loop {
+        let (plain, special) = rest.split_at(rest.find(['"', '\\'])?);
+        bytes.extend(Bytes::from_text(plain).0);
+        let Some(escape) = special.strip_prefix('\\') else { return Some(to_text(&bytes)) };
+        let number = |from, to, radix| u32::from_str_radix(escape.get(from..to)?, radix).ok();
+        let letter = escape.chars().next()?;
+        let (length, code) = match letter {
+            'x' => (3, number(1, 3, 16)?),
+            '0'..='7' => (3, number(0, 3, 8)?),
+            'u' => (5, number(1, 5, 16)?),
+            'U' => (9, number(1, 9, 16)?),
+            _ => (1, format::ESCAPES.iter().find(|(known, _)| *known == letter)?.1.into()),
+        };
+        match length {
+            3 => bytes.push(code.try_into().ok()?),
+            _ => bytes.extend(char::from_u32(code)?.to_string().bytes()),
         }
-        Expr::Identifier(_, name) => {
-            return Err(format!(
-                "line {}: the function {name} is not supported; docs/vault.md lists those that are",
-                pos.line
-            ));
-        }
-        Expr::Pipe(_, inner) => return pipe(inner),
-        Expr::Field(_, fields) => (Expr::Dot(pos), fields),
-        Expr::Variable(_, name, fields) if !fields.is_empty() => {
-            (Expr::Variable(pos, name.clone(), Vec::new()), fields)
-        }
-        Expr::Chain(_, base, fields) => {
-            expression(base)?;
-            ((**base).clone(), fields)
-        }
-        _ => return Ok(()),
-    };
-    let names = fields.iter().map(|field| Expr::String(pos, field.as_str().into()));
-    let args = [Expr::Identifier(pos, FIELDS.into()), base].into_iter().chain(names).collect();
-    *expr = Expr::Pipe(
-        pos,
-        PipeNode { pos, decl: Vec::new(), commands: vec![CommandNode { pos, args }], is_assign: false },
-    );
-    Ok(())
+        rest = &escape[length..];
+    }
+}
+
+/// It holds the template's text.
+#[derive(Clone, Copy)]
+struct Rewriter<'a>(&'a str);
+
+impl Rewriter<'_> {
+    fn list(self, nodes: &mut ListNode) -> Result<(), String> {
+        nodes.nodes.iter_mut().try_for_each(|node| match node {
+            Node::List(inner) => self.list(inner),
+            Node::Action(action) => {
+                self.pipe(&mut action.pipe)?;
+                action.pipe.commands.extend(action.pipe.decl.is_empty().then(|| call(action.pos, OUTPUT, [])));
+                Ok(())
+            }
+            Node::If(branch) | Node::Range(branch) | Node::With(branch) => {
+                self.pipe(&mut branch.pipe)?;
+                [&mut branch.body].into_iter().chain(&mut branch.else_body).try_for_each(|body| self.list(body))
+            }
+            // With no argument Go passes nothing, where the engine would pass the dot.
+            Node::Template(used) => {
+                self.pipe(used.pipe.get_or_insert_with(|| pipe_of(call(used.pos, "or", [Expr::Nil(used.pos)]))))
+            }
+            Node::Define(definition) => self.list(&mut definition.body),
+            Node::Text(_) | Node::Break(_) | Node::Continue(_) => Ok(()),
+        })
+    }
+
+    fn pipe(self, pipe: &mut PipeNode) -> Result<(), String> {
+        pipe.commands.iter_mut().flat_map(|command| &mut command.args).try_for_each(|expr| self.expression(expr))
+    }
+
+    fn expression(self, expr: &mut Expr) -> Result<(), String> {
+        let pos = expr.pos();
+        let (base, fields): (Expr, &Vec<SmolStr>) = match expr {
+            Expr::Identifier(_, name) if BUILT_IN.split(' ').any(|known| known == name) || functions::exists(name) => {
+                return Ok(());
+            }
+            Expr::Identifier(_, name) => {
+                return Err(format!(
+                    "line {}: the function {name} is not supported; docs/vault.md lists those that are",
+                    pos.line
+                ));
+            }
+            Expr::String(_, text) => {
+                if let Some(exact) = self.0.get(pos.offset..).and_then(unquote) {
+                    *text = exact.into();
+                }
+                return Ok(());
+            }
+            Expr::Pipe(_, inner) => return self.pipe(inner),
+            Expr::Field(_, fields) => (Expr::Dot(pos), fields),
+            Expr::Variable(_, name, fields) if !fields.is_empty() => {
+                (Expr::Variable(pos, name.clone(), Vec::new()), fields)
+            }
+            Expr::Chain(_, base, fields) => {
+                self.expression(base)?;
+                ((**base).clone(), fields)
+            }
+            _ => return Ok(()),
+        };
+        let names = fields.iter().map(|field| Expr::String(pos, field.as_str().into()));
+        *expr = Expr::Pipe(pos, pipe_of(call(pos, FIELDS, [base].into_iter().chain(names))));
+        Ok(())
+    }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use gotmpl::Value;
 use serde_json::value::RawValue;
 
-use super::bytes::{Bytes, to_text};
+use super::bytes::{carried, to_text};
 
 type Map = Arc<BTreeMap<Arc<str>, Value>>;
 
@@ -15,9 +15,11 @@ type Map = Arc<BTreeMap<Arc<str>, Value>>;
 #[derive(Default)]
 pub struct Types {
     /// To Go a number from Vault is a string that prints as Vault wrote it, and only JSON and YAML leave its quotes off.
-    numbers: HashMap<usize, (Arc<str>, String)>,
+    numbers: HashMap<usize, Arc<str>>,
     /// A struct has its fields in an order, and no others.
     structs: HashMap<usize, (Map, Vec<&'static str>)>,
+    /// An empty list that is `null` in JSON.
+    nil_list: Option<Arc<[Value]>>,
 }
 
 fn address<T: ?Sized>(value: &Arc<T>) -> usize {
@@ -31,7 +33,7 @@ pub fn string(text: &str) -> Value {
 impl Types {
     /// The JSON text of a string that is a number.
     pub fn number(&self, text: &Arc<str>) -> Option<&str> {
-        self.numbers.get(&address(text)).map(|(_, json)| json.as_str())
+        self.numbers.get(&address(text)).map(|digits| &**digits)
     }
 
     pub fn is_struct(&self, map: &Map) -> bool {
@@ -45,9 +47,13 @@ impl Types {
         Value::Map(map)
     }
 
-    fn new_number(&mut self, printed: &str, json: String) -> Value {
-        let text: Arc<str> = printed.into();
-        self.numbers.insert(address(&text), (text.clone(), json));
+    pub fn nil_list(&mut self) -> Value {
+        Value::List(self.nil_list.get_or_insert_with(|| Vec::new().into()).clone())
+    }
+
+    fn new_number(&mut self, digits: &str) -> Value {
+        let text: Arc<str> = digits.into();
+        self.numbers.insert(address(&text), text.clone());
         Value::String(text)
     }
 
@@ -74,14 +80,8 @@ impl Types {
             b'"' => string(&to_text(serde_json::from_str::<String>(json).ok()?.as_bytes())),
             b'n' => Value::Nil,
             b't' | b'f' => Value::Bool(json == "true"),
-            _ if floats => {
-                let number: f64 = json.parse().ok()?;
-                match go_float(number) {
-                    printed if printed.contains('e') => self.new_number(&printed, number.to_string()),
-                    _ => Value::Float(number),
-                }
-            }
-            _ => self.new_number(json, json.into()),
+            _ if floats => Value::Float(json.parse().ok()?),
+            _ => self.new_number(json),
         })
     }
 
@@ -103,6 +103,7 @@ impl Types {
         };
         match value {
             Value::String(text) => self.number(text).map_or_else(|| json_string(text, html), str::to_owned),
+            Value::List(items) if self.nil_list.as_ref().is_some_and(|nil| Arc::ptr_eq(nil, items)) => "null".into(),
             Value::List(items) => wrap('[', items.iter().map(inner).collect(), ']'),
             Value::Map(map) => {
                 let colon = if depth.is_some() { ": " } else { ":" };
@@ -115,6 +116,8 @@ impl Types {
                     '}',
                 )
             }
+            Value::Float(number) if number.abs() >= 1e21 => format!("{number:e}").replace('e', "e+"),
+            Value::Float(number) if number.abs() < 1e-6 && *number != 0.0 => format!("{number:e}"),
             Value::Nil | Value::Function(_) => "null".into(),
             other => other.to_string(),
         }
@@ -122,18 +125,11 @@ impl Types {
 }
 
 fn json_string(text: &str, html: bool) -> String {
-    let mut json = serde_json::Value::from(String::from_utf8_lossy(&Bytes::from_text(text).0)).to_string();
-    for special in ['\u{2028}', '\u{2029}'].iter().chain(if html { &['<', '>', '&'][..] } else { &[] }) {
-        json = json.replace(*special, &format!("\\u{:04x}", u32::from(*special)));
-    }
-    to_text(json.as_bytes())
-}
-
-/// A float as Go's `%v` prints it.
-pub fn go_float(number: f64) -> String {
-    let scientific = format!("{number:e}");
-    match scientific.split_once('e').and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?))) {
-        Some((digits, power)) if !(-4..6).contains(&power) => format!("{digits}e{power:+03}"),
-        _ => number.to_string(),
-    }
+    let escape = |c: char| match c {
+        '\u{2028}' | '\u{2029}' => format!("\\u{:04x}", u32::from(c)),
+        '<' | '>' | '&' if html => format!("\\u{:04x}", u32::from(c)),
+        _ if carried(c).is_some() => "\\ufffd".into(),
+        _ => c.into(),
+    };
+    serde_json::Value::from(text).to_string().chars().map(escape).collect()
 }

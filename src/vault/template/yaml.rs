@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 use gotmpl::Value;
 use regex_lite::Regex;
 
-use super::values::{Types, go_float};
+use super::format;
+use super::values::Types;
 
 /// Long scalars are folded at the first space after this column.
 const WIDTH: usize = 80;
@@ -93,12 +94,14 @@ impl Writer<'_> {
                     Value::String(text) => match self.types.number(text) {
                         None => return self.string(text, Some(indent.max(2))),
                         Some(_) if text.parse::<i64>().is_ok() => text.to_string(),
-                        Some(_) => text.parse().map_or_else(|_| text.to_string(), go_float),
+                        Some(_) => text
+                            .parse()
+                            .map_or_else(|_| text.to_string(), |n| format::plain(self.types, &Value::Float(n))),
                     },
                     Value::Map(_) => "{}".into(),
                     Value::List(_) => "[]".into(),
                     Value::Nil | Value::Function(_) => "null".into(),
-                    other => other.to_string(),
+                    other => format::plain(self.types, other),
                 };
                 self.out.push_str(&text);
             }
