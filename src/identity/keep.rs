@@ -56,18 +56,27 @@ impl Retry {
         Self { backoff: Backoff::new(Duration::from_millis(20), ceiling), first_failure: None }
     }
 
+    /// Gives the first failure that no longer counts as passing.
+    pub async fn past_passing<T, F: Future<Output = Result<T>>>(&mut self, call: impl Fn() -> F) -> Result<T> {
+        loop {
+            match call().await {
+                Err(_) if self.first_failure.get_or_insert_with(Instant::now).elapsed() < Self::PASSING => {
+                    self.backoff.wait().await
+                }
+                result => return result,
+            }
+        }
+    }
+
     pub async fn until_ok<T, F: Future<Output = Result<T>>>(
         mut self,
         report: &(dyn Fn(Progress) + Sync),
         call: impl Fn() -> F,
     ) -> T {
         loop {
-            match call().await {
+            match self.past_passing(&call).await {
                 Ok(value) => return value,
-                Err(error) if self.first_failure.get_or_insert_with(Instant::now).elapsed() >= Self::PASSING => {
-                    report(Progress::Trouble(format!("{error:#}")));
-                }
-                Err(_) => {}
+                Err(error) => report(Progress::Trouble(format!("{error:#}"))),
             }
             self.backoff.wait().await;
         }

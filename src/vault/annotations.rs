@@ -29,7 +29,7 @@ pub const KNOWN: &str = "agent-inject agent-inject-status role agent-inject-secr
 
 const KEEP_INJECTOR: &str = "or leave this pod to the injector";
 
-/// A pod's annotations, by their names after the prefix. A blank one counts as absent.
+/// A pod's annotations, by their names after the prefix. A blank one counts as absent, but to `flag` and `is_blank`.
 #[derive(Clone, Copy)]
 pub struct Annotations<'a>(pub &'a Pod);
 
@@ -45,6 +45,11 @@ impl<'a> Annotations<'a> {
         self.0.annotation(&format!("{PREFIX}{name}")).filter(|value| !value.trim().is_empty())
     }
 
+    /// Whether it is there with no value, which for a few annotations is not the same as their default.
+    pub fn is_blank(self, name: &str) -> bool {
+        self.0.annotation(&format!("{PREFIX}{name}")).is_some_and(|value| value.trim().is_empty())
+    }
+
     pub fn text(self, name: &str) -> Result<Option<&'a str>, String> {
         self.raw(name).map(|value| checked(&format!("{PREFIX}{name}"), value.trim())).transpose()
     }
@@ -57,8 +62,9 @@ impl<'a> Annotations<'a> {
         self.text(name)?.map(read).transpose()
     }
 
+    /// As with the injector, blank is false.
     pub fn flag(self, name: &str) -> Result<Option<bool>, String> {
-        self.parsed(name, "true or false", text::boolean)
+        Ok(self.parsed(name, "true or false", text::boolean)?.or(self.is_blank(name).then_some(false)))
     }
 
     pub fn is_on(self, name: &str) -> Result<bool, String> {

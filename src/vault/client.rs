@@ -35,7 +35,9 @@ impl std::error::Error for Denied {}
 /// The status of an answer that said no, as against a failure to get an answer.
 pub fn denial(error: &anyhow::Error) -> Option<StatusCode> {
     let code = error.downcast_ref::<Denied>()?.code;
-    (code.is_client_error() && code != StatusCode::TOO_MANY_REQUESTS).then_some(code)
+    // A standby says 412 until it has heard of a new token.
+    let passing = [StatusCode::REQUEST_TIMEOUT, StatusCode::PRECONDITION_FAILED, StatusCode::TOO_MANY_REQUESTS];
+    (code.is_client_error() && !passing.contains(&code)).then_some(code)
 }
 
 /// The error without Vault's own words, which may repeat the request.
@@ -166,12 +168,21 @@ impl Client<'_> {
             answer => parse(&answer?)?["data"].take(),
         };
         let is_kv2 = mount["type"] == "kv" && mount["options"]["version"] == "2";
-        Ok(mount["path"].as_str().filter(|_| is_kv2).map(|path| path.trim_end_matches('/').to_owned()))
+        Ok(mount["path"]
+            .as_str()
+            .filter(|_| is_kv2)
+            .map(|mount| as_written(mount, path, &self.target.namespace).into()))
     }
 }
 
 pub fn parse(answer: &str) -> Result<Value> {
     serde_json::from_str(answer).ok().context("Vault's answer is not JSON")
+}
+
+/// A mount's name as `path` has it. For a mount in a child of the request's namespace, Vault gives the whole way from the root.
+fn as_written<'a>(mount: &'a str, path: &str, namespace: &str) -> &'a str {
+    let within = mount.strip_prefix(namespace.trim_matches('/')).and_then(|rest| rest.strip_prefix('/'));
+    within.filter(|_| !format!("{path}/").starts_with(mount)).unwrap_or(mount).trim_end_matches('/')
 }
 
 /// Puts `data` or `metadata` after the mount, unless the path has it already.
@@ -190,6 +201,28 @@ fn kv2_path(path: &str, mount: &str, infix: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_mount_is_named_from_the_requests_namespace() {
+        for (mount, path, namespace, want) in [
+            ("kv/", "kv/a", "", "kv"),
+            ("kv/", "kv/a", "admin", "kv"),
+            ("admin/team/kv/", "team/kv/a", "admin/", "team/kv"),
+            ("admin/kv/", "admin/kv/a", "admin", "admin/kv"),
+            ("admin/", "admin", "admin", "admin"),
+        ] {
+            assert_eq!(as_written(mount, path, namespace), want, "{mount} {path} {namespace}");
+        }
+    }
+
+    #[test]
+    fn only_a_lasting_no_is_a_denial() {
+        let denies = |code| denial(&Denied { code: StatusCode::from_u16(code).unwrap(), said: String::new() }.into());
+        assert_eq!(
+            [400, 403, 404, 408, 412, 429, 503].map(|code| denies(code).is_some()),
+            [true, true, true, false, false, false, false]
+        );
+    }
 
     #[test]
     fn kv2_paths_get_their_infix_once() {

@@ -1,15 +1,18 @@
 //! Vault secrets from the injector's annotations, with no agent.
 //!
-//! `plan` reads the annotations, and `lease` says when things are due; both are pure. `keeper` runs one pod's session:
-//! `client` talks to Vault, `renderer` runs `template` in a confined child, and `volume` writes the files.
+//! `plan` reads the annotations, and `lease` says when things are due; both are pure. `keeper` runs one pod's session,
+//! a `round` at a time: `client` talks to Vault, `renderer` runs `template` in a confined child, and `deliver` puts the
+//! files in the pod's `volume`.
 
 pub mod annotations;
 pub mod client;
+mod deliver;
 pub mod keeper;
 pub mod lease;
 pub mod plan;
 pub mod renderer;
 mod resolve;
+mod round;
 pub mod session;
 pub mod template;
 pub mod volume;

@@ -108,7 +108,7 @@ pub fn plan(pod: &Pod, config: &config::Vault) -> Result<Plan, String> {
     let grace = annotations.duration("agent-revoke-grace")?.unwrap_or(Duration::from_secs(5));
     let interval =
         annotations.duration("template-static-secret-render-interval")?.filter(|interval| !interval.is_zero());
-    let fraction = |value: &str| value.parse().ok().filter(|share| *share > 0.0 && *share <= 1.0);
+    let fraction = |value: &str| value.parse().ok().filter(|share| (0.0..=1.0).contains(share));
     let mut spec = Spec {
         target,
         auth_path: auth_path(annotations, config)?,
@@ -123,7 +123,8 @@ pub fn plan(pod: &Pod, config: &config::Vault) -> Result<Plan, String> {
         revoke_after: revoke.then_some(grace.min(Duration::from_secs(300))),
         interval: interval.unwrap_or(config.render_interval.0).max(limits::VAULT_INTERVAL),
         threshold: annotations
-            .parsed("template-lease-renewal-threshold", "above 0 and at most 1", fraction)?
+            .parsed("template-lease-renewal-threshold", "from 0 to 1", fraction)?
+            .filter(|share| *share > 0.0)
             .unwrap_or(0.9),
     };
     add_files(annotations, config, &mut spec)?;
@@ -144,7 +145,8 @@ fn target(annotations: Annotations<'_>, config: &config::Vault) -> Result<Target
             "{PREFIX}service: {address} is not in vault.allowedAddresses; add it there, or remove the annotation"
         ));
     }
-    let namespace = annotations.text("namespace")?.unwrap_or(&config.vault_namespace).into();
+    let root = annotations.is_blank("namespace").then_some("");
+    let namespace = annotations.text("namespace")?.or(root).unwrap_or(&config.vault_namespace).into();
     Ok(Target { address, namespace, skip_verify: annotations.is_on("tls-skip-verify")? })
 }
 
@@ -305,7 +307,10 @@ fn mount(annotations: Annotations<'_>, spec: &Spec, grant: &mut Grant) -> Result
     let pod = annotations.0;
     let wait = annotations.flag("agent-pre-populate")?.unwrap_or(true);
     let init_first = annotations.is_on("agent-init-first")?;
-    let listed = annotations.raw(LIST).map(text::names);
+    let listed = annotations.raw(LIST).map(text::names).or(annotations.is_blank(LIST).then(Vec::new));
+    if listed.as_ref().is_some_and(Vec::is_empty) {
+        grant.notes.push(format!("{PREFIX}{LIST} is empty, so no regular container gets the secrets"));
+    }
     for name in listed.iter().flatten().filter(|name| pod.container(name).is_none()).take(8) {
         grant.notes.push(format!("{PREFIX}{LIST} names {}, which is no container of this pod", text::quote(name)));
     }

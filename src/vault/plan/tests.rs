@@ -112,7 +112,9 @@ fn who_gets_the_mount_and_who_waits_for_the_files() {
         ("", "a:waits b:waits init:early"),
         ("agent-init-first=true", "a:waits b:waits init:waits"),
         ("agent-pre-populate=false", "a:early b:early"),
+        ("agent-pre-populate=", "a:early b:early"),
         ("agent-inject-containers=x, b", "b:waits init:early"),
+        ("agent-inject-containers=", "init:early"),
     ] {
         let plan =
             planned(annotations, "initContainers: [{name: init}], containers: [{name: a}, {name: b}]", "").unwrap();
@@ -145,6 +147,20 @@ fn owners_audiences_and_revocation() {
     assert_eq!(spec("auth-type=jwt|auth-config-path=/tokens/t", projected).audience, "vault");
     assert_eq!(spec("agent-revoke-on-shutdown=true", APP).revoke_after, Some(Duration::from_secs(5)));
     assert_eq!(spec("agent-revoke-on-shutdown=true|agent-pre-populate-only=true", APP).revoke_after, None);
+}
+
+#[test]
+fn a_blank_annotation_overrides_the_operators_default() {
+    let read = |annotations| {
+        let plan = planned(annotations, APP, "vaultNamespace: admin, revokeOnShutdown: true").unwrap();
+        let spec = plan.grant().unwrap().vault.clone().unwrap();
+        (spec.target.namespace, spec.revoke_after.is_some(), spec.threshold)
+    };
+    assert_eq!(read("template-lease-renewal-threshold=0.5"), ("admin".into(), true, 0.5));
+    assert_eq!(
+        read("namespace=|agent-revoke-on-shutdown=|template-lease-renewal-threshold=0"),
+        (String::new(), false, 0.9)
+    );
 }
 
 #[test]
