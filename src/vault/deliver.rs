@@ -7,6 +7,17 @@ use super::template::{Output, Rendered};
 use super::volume::Volume;
 use crate::identity::keep::Keeper;
 
+fn token_place() -> Place {
+    Place { folder: 0, path: "token".into() }
+}
+
+/// Whether one of the pod's files has been removed. The agent would put it back, and a container that restarts needs it.
+pub fn any_is_gone(keeper: Keeper<'_>, spec: &Spec) -> bool {
+    let token = spec.write_token.then(token_place);
+    let mut places = spec.files.iter().map(|file| &file.place).chain(&token);
+    Volume::open(keeper.folder, None, false).is_ok_and(|volume| places.any(|place| volume.lacks(place)))
+}
+
 /// One file's failure does not keep the others from being written.
 pub fn files(keeper: Keeper<'_>, spec: &Spec, output: &Output, token: &str) -> Result<()> {
     let config = keeper.config();
@@ -38,7 +49,7 @@ pub fn files(keeper: Keeper<'_>, spec: &Spec, output: &Output, token: &str) -> R
         result = result.and(each().with_context(|| file.template.name.clone()));
     }
     if spec.write_token {
-        write(&Place { folder: 0, path: "token".into() }, token.as_bytes(), Some(0o640), spec.owner)?;
+        write(&token_place(), token.as_bytes(), Some(0o640), spec.owner)?;
     }
     result
 }

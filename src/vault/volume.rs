@@ -9,9 +9,9 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, openat, renameat};
+use nix::fcntl::{AtFlags, OFlag, openat, renameat};
 use nix::mount::{MntFlags, MsFlags};
-use nix::sys::stat::{Mode, mkdirat};
+use nix::sys::stat::{Mode, fstatat, mkdirat};
 
 use super::plan::{Place, VOLUME};
 use crate::files::{self, Access, Marks};
@@ -77,6 +77,15 @@ impl<'a> Volume<'a> {
     pub fn open(folder: &Folder, context: Option<&'a str>, public: bool) -> io::Result<Self> {
         let path = folder.path.join(VOLUME);
         Ok(Self { top: File::open(&path)?, path, context, public })
+    }
+
+    /// Whether the app has removed this file, or a folder that it was in.
+    pub fn lacks(&self, place: &Place) -> bool {
+        let (folders, name) = place.path.rsplit_once('/').unwrap_or(("", &place.path));
+        let found = enter(&self.top, &place.folder.to_string())
+            .and_then(|top| folders.split_terminator('/').try_fold(top, |parent, part| enter(&parent, part)))
+            .and_then(|parent| Ok(fstatat(&parent, name, AtFlags::AT_SYMLINK_NOFOLLOW)?));
+        found.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
     }
 
     /// Replaces a file unless it is as it should be. Without a mode it keeps the one that it has.
@@ -146,5 +155,13 @@ mod tests {
         let before = inode();
         write("file").unwrap();
         assert_eq!(inode(), before, "an unchanged file is not rewritten");
+
+        let (reader, file) = (File::open(secrets.join("file")).unwrap(), Place { folder: 0, path: "file".into() });
+        volume.write(&file, b"new", None, me).unwrap();
+        assert_eq!(io::read_to_string(reader).unwrap(), "secret", "a reader has one version, whole");
+        assert_eq!(fs::read_to_string(secrets.join("file")).unwrap(), "new");
+
+        let lacks = |path: &str| volume.lacks(&Place { folder: 0, path: path.into() });
+        assert_eq!(["file", "a/b/c", "sub/none", "none", "a/none/c"].map(lacks), [false, false, false, true, true]);
     }
 }

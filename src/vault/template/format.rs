@@ -157,7 +157,7 @@ impl Directive {
     }
 
     fn pad(&self, text: &str) -> String {
-        let missing = self.width.unwrap_or(0).saturating_sub(text.chars().count());
+        let missing = self.width.map_or(0, |width| width.saturating_sub(text.chars().count()));
         match self.has('-') {
             true => format!("{text}{}", " ".repeat(missing)),
             false => format!("{}{text}", if self.has('0') { "0" } else { " " }.repeat(missing)),
@@ -165,14 +165,15 @@ impl Directive {
     }
 
     fn text(&self, text: &str) -> String {
-        let text: String = text.chars().take(self.precision.unwrap_or(usize::MAX)).collect();
+        let cut = self.precision.and_then(|precision| text.char_indices().nth(precision));
+        let text = cut.map_or(text, |(at, _)| &text[..at]);
         let raw =
             |c: char| c == '\t' || !(c.is_ascii_control() || "`\u{feff}".contains(c) || bytes::carried(c).is_some());
         match self.verb {
             'q' if self.has('#') && text.chars().all(raw) => format!("`{text}`"),
-            'q' => quote(&text, self.has('+')),
-            'v' if self.has('#') => quote(&text, false),
-            _ => text,
+            'q' => quote(text, self.has('+')),
+            'v' if self.has('#') => quote(text, false),
+            _ => text.into(),
         }
     }
 

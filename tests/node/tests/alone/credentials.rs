@@ -167,6 +167,19 @@ fn the_operators_client_certificate_opens_a_vault_that_asks_for_one() {
     }
 }
 
+#[test]
+fn a_vault_with_an_unknown_authority_serves_only_the_pod_that_skips_the_check() {
+    let team = team("untrusted");
+    vault::start();
+    let _daemon = Daemon::start(json!({"vault": {"caFile": ""}}));
+    let template = Template::new([idle("app")]).vault(&[vault::PASSWORD_FILE]);
+    let skipping = team.pod("skipping", &template.clone().vault(&[("tls-skip-verify", "true")]));
+    until_true("the secret", || stored(&skipping, "vault/0/password") == vault::PASSWORD);
+    let checking = team.pod("checking", &template);
+    until_true("a failure", || text(&daemon::status_of(&checking)["lastProblem"]).contains("invalid peer certificate"));
+    assert_eq!(stored(&checking, "vault/0/password"), "");
+}
+
 /// No policy is loaded here, so this shows that the files get the label, and not what a policy makes of it.
 #[test]
 fn where_files_have_selinux_labels_the_pods_get_the_configured_one() {

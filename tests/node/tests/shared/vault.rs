@@ -77,8 +77,13 @@ fn a_changed_secret_reaches_a_running_pod_and_planted_links_lead_nowhere() {
     let once = team
         .pod("once", &Template::new([idle("app")]).vault(&annotations).vault(&[("agent-pre-populate-only", "true")]));
     [&pod, &once].iter().for_each(|pod| _ = pod.reaches("app", "running"));
+    pod.exec("app", "rm -r /vault/secrets/sub");
+    until_true("a removed file to come back", || file(&pod, "sub/b") == b"first");
     std::fs::create_dir("/run/precious").unwrap();
-    pod.exec("app", "cd /vault/secrets; rm -r a sub; ln -s /run/precious/a a; ln -s /run/precious sub");
+    // Bookend may put a file back at any moment, so each link goes in by a rename, or is tried again.
+    let plant = "cd /vault/secrets; ln -s /run/precious/a new; mv new a; \
+        until [ -L sub ]; do rm -r sub; ln -sT /run/precious sub; done; true";
+    pod.exec("app", plant);
     set("second");
     until_true("the new value", || pod.exec("app", "cat /vault/secrets/a || true") == "second");
     until_true("the report", || {
@@ -92,10 +97,10 @@ fn a_changed_secret_reaches_a_running_pod_and_planted_links_lead_nowhere() {
 }
 
 #[test]
-fn a_certificate_matches_its_key() {
+fn a_certificate_matches_its_key_also_when_it_is_issued_again() {
     let team = team("vault-pki");
     let issue = |function: &str, body: &str| {
-        format!(r#"{{{{ with {function} "pki/issue/any" "common_name=app.test" }}}}{body}{{{{ end }}}}"#)
+        format!(r#"{{{{ with {function} "pki/issue/any" "common_name=app.test" "ttl=8s" }}}}{body}{{{{ end }}}}"#)
     };
     let split = r#"{{ .Data.Cert }}{{ .Key | writeToFile "/vault/secrets/split.key" "" "" "0400" }}"#;
     let templates = [
@@ -110,10 +115,13 @@ fn a_certificate_matches_its_key() {
     let public =
         |line: &str, name: String| run(&mut command(line, &[&pod.folder().join("vault/0").join(name)])).unwrap();
     for pair in ["tls", "split"] {
-        assert_eq!(
-            public("openssl x509 -noout -pubkey -in", format!("{pair}.crt")),
-            public("openssl pkey -pubout -in", format!("{pair}.key"))
-        );
+        // The two files are replaced one after the other, so a look can fall between them.
+        let matching = || {
+            let certified = public("openssl x509 -noout -pubkey -in", format!("{pair}.crt"));
+            (certified == public("openssl pkey -pubout -in", format!("{pair}.key"))).then_some(certified)
+        };
+        let first = until("a certificate with its key", matching);
+        until_true("the next, with its own", || matching().is_some_and(|next| next != first));
     }
 }
 
@@ -150,8 +158,31 @@ fn a_lease_is_renewed_then_replaced_and_revoked_at_the_end_where_asked() {
 }
 
 #[test]
+fn a_token_that_is_revoked_or_at_its_end_is_replaced_and_so_are_its_leases() {
+    let team = team("vault-login");
+    let template = format!(r#"{{{{ (secret "{}-long").LeaseID }}}}"#, vault::database());
+    vault::write("auth/kubernetes/role/mortal", &vault::role(json!({"token_ttl": "6s", "token_max_ttl": "12s"})));
+    let leased = Template::new([idle("app")])
+        .vault(&[("agent-inject-template-lease", &template), ("agent-inject-token", "true")]);
+    let pods = [team.pod("revoked", &leased), team.pod("mortal", &leased.clone().vault(&[("role", "mortal")]))];
+    let working = |pod: &Pod| {
+        let [token, lease] = ["token", "lease"].map(|name| String::from_utf8(file(pod, name)).unwrap());
+        let found = |path, body| vault::call("POST", path, &body).0 == 200;
+        (found("auth/token/lookup", json!({"token": token})) && found("sys/leases/lookup", json!({"lease_id": lease})))
+            .then_some((token, lease))
+    };
+    let first = pods.each_ref().map(|pod| until("a token and a lease", || working(pod)));
+    vault::write("auth/token/revoke", &json!({"token": first[0].0}));
+    for (pod, (token, lease)) in pods.iter().zip(first) {
+        until_true("a new token and a new lease", || working(pod).is_some_and(|new| new.0 != token && new.1 != lease));
+    }
+}
+
+#[test]
 fn each_failure_names_its_cause_leaks_nothing_and_harms_no_other_pod() {
     let team = team("vault-errors");
+    vault::write("secret/data/deleted", &json!({"data": {"v": "old"}}));
+    vault::write("secret/delete/deleted", &json!({"versions": [1]}));
     let with_password = |body: &str| format!(r#"{{{{ $p := (secret "secret/app").Data.data.password }}}}{body}"#);
     let doubling = r#"{{ range 40 }}{{ $p = print $p $p }}{{ end }}"#;
     let cases = [
@@ -162,6 +193,14 @@ fn each_failure_names_its_cause_leaks_nothing_and_harms_no_other_pod() {
             "agent-inject-secret-x",
             "secret/none".into(),
             "cannot get secret/none: Vault said 404: no secret exists",
+        ),
+        ("deleted", "agent-inject-secret-x", "secret/deleted".into(), "cannot get secret/deleted: Vault said 404"),
+        ("stray", "agent-inject-template-x", "a{{ end }}b".into(), "an end or else has no beginning"),
+        (
+            "strict",
+            "agent-inject-template-strict",
+            r#"{{ (secret "secret/app").Data.data.pasword }}"#.into(),
+            r#"has no key "pasword""#,
         ),
         ("syntax", "agent-inject-template-x", "{{ with secret }".into(), "agent-inject-template-x: it does not parse"),
         (
@@ -209,7 +248,8 @@ fn each_failure_names_its_cause_leaks_nothing_and_harms_no_other_pod() {
         ),
         ("address", "service", "http://192.0.2.2".into(), "not in vault.allowedAddresses"),
     ];
-    let template = Template::new([shell("main", "cat /vault/secrets/password")]).vault(&[PASSWORD_FILE]);
+    let template = Template::new([shell("main", "cat /vault/secrets/password")])
+        .vault(&[PASSWORD_FILE, ("error-on-missing-key-strict", "true")]);
     let pods =
         cases.map(|(name, key, value, cause)| (team.pod(name, &template.clone().vault(&[(key, &value)])), cause));
     assert_eq!(team.pod("sound", &template).output("main"), PASSWORD);
