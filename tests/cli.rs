@@ -103,6 +103,14 @@ fn explain_points_out_the_usual_mistakes() {
         let (code, report) = explain(&input);
         assert!(code == 0 && report["workloads"][0]["warnings"].to_string().contains(want), "{want}\n{report:#}");
     }
+    let (_, report) = explain(&JOB.replace("eks.amazonaws.com/skip-containers", "bookend.dev/sidecar"));
+    let (warnings, sidecars) = (report["workloads"][0]["warnings"].to_string(), &report["workloads"][0]["sidecars"]);
+    assert!(
+        warnings.matches("bookend.dev/sidecar ").count() == 1
+            && warnings.contains("did you mean bookend.dev/sidecars?"),
+        "{warnings}"
+    );
+    assert!(sidecars.to_string().contains("nothing is stopped"), "{sidecars}");
     let (_, output, _) = bookend("explain -f tests/samples/job.yaml --config tests/samples/config.yaml", "");
     assert!(!output.contains("warning"), "{output}");
 }
@@ -159,6 +167,29 @@ fn bad_input_names_the_cause_and_the_remedy() {
     ] {
         let (code, _, errors) = bookend(&arguments, input);
         assert!(code == 2 && wanted.iter().all(|want| errors.contains(want)), "{arguments}: {errors}");
+    }
+}
+
+#[test]
+fn the_renderer_is_confined_before_it_reads_its_input() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_bookend"));
+    let mut child = command.arg("render-templates").stdin(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let read = |file: &str| {
+        let text = std::fs::read_to_string(format!("/proc/{}/{file}", child.id())).unwrap();
+        text.split_whitespace().collect::<Vec<_>>().join(" ")
+    };
+    let own = std::fs::read_to_string("/proc/self/status").unwrap();
+    let inherited: u32 =
+        own.lines().find_map(|line| line.strip_prefix("Seccomp_filters:")).unwrap().trim().parse().unwrap();
+    let filtered = (0..3000).any(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+        read("status").contains(&format!("Seccomp_filters: {} ", inherited + 1))
+    });
+    let shown = format!("{} {}", read("status"), read("limits"));
+    child.wait().unwrap();
+    assert!(filtered && !shown.contains("Uid: 0") && !shown.contains("Gid: 0"), "{shown}");
+    for want in ["CapPrm: 0000000000000000", "NoNewPrivs: 1", "Max cpu time 2 3", "Max data size 67108864 67108864"] {
+        assert!(shown.contains(want), "{want}\n{shown}");
     }
 }
 

@@ -94,8 +94,11 @@ async fn audiences<'a>(cluster: &Cluster, config: &Config, pods: &'a [Pod]) -> B
     let mut found: BTreeMap<_, _> =
         configured.into_iter().filter(|(enabled, _)| *enabled).map(|(_, name)| (name.clone(), Users::new())).collect();
     for pod in pods.iter().filter(|pod| has_account(pod)) {
-        // Whether accounts can be read is a check of its own.
-        let account = cluster.service_account(pod).await.unwrap_or_default();
+        let account = match Provider::ALL.iter().any(|provider| provider.settled(pod, config).is_none()) {
+            // Whether accounts can be read is a check of its own.
+            true => cluster.service_account(pod).await.unwrap_or_default(),
+            false => Default::default(),
+        };
         for plan in Provider::ALL.map(|provider| provider.plan(pod, &account, config)) {
             let Some(grant) = plan.grant() else { continue };
             let needed =

@@ -28,14 +28,13 @@ impl Home {
 
 /// Every key, as a pattern, once for each of its homes.
 fn known(config: &Config) -> Vec<(String, Home)> {
-    use classify::{DELAY, ENABLED, EXIT_CODE, IGNORE, MAIN, SIDECARS, TIMEOUT};
     let aws = |name| format!("{}/{name}", config.aws.annotation_prefix);
     let labels = [azure::USE, OPT_IN, OWN_POD, aws::SKIP_LABEL, aws::POD_IDENTITY_LABEL].map(String::from);
     let on_pod = [azure::EXPIRATION, azure::SKIP, azure::PROXY, azure::PROXY_PORT, azure::BINDING]
         .into_iter()
-        .chain([SIDECARS, MAIN, IGNORE, ENABLED, DELAY, TIMEOUT, EXIT_CODE])
+        .chain(classify::KEYS)
         .map(String::from)
-        .chain([DELAY, TIMEOUT, EXIT_CODE].map(|key| format!("{key}.*")))
+        .chain(classify::CONTAINER_KEYS.map(|key| format!("{key}.*")))
         .chain([aws::EXPIRATION, aws::SKIP].map(aws))
         .chain(vault::KNOWN.split_whitespace().map(|name| format!("{}{name}", vault::PREFIX)));
     let on_account = [azure::CLIENT_ID, azure::TENANT_ID, azure::EXPIRATION].map(String::from);

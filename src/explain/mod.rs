@@ -13,7 +13,7 @@ use self::manifests::{Manifests, Workload};
 use crate::config::{Config, Mode};
 use crate::identity::{Plan, Provider};
 use crate::pod::{Container, Pod, RestartPolicy};
-use crate::sidecars::classify::{Roles, classify};
+use crate::sidecars::classify::{Roles, UNKNOWN, classify};
 use crate::sidecars::decide;
 use crate::vault;
 
@@ -107,7 +107,8 @@ fn explain_one(workload: &Workload, manifests: &Manifests, config: &Config) -> E
             Plan::Nothing(_) => {}
         }
     }
-    warnings.extend(roles.mistakes.iter().cloned());
+    // Unknown keys are among the warnings already, with advice.
+    warnings.extend(roles.mistakes.iter().filter(|mistake| !mistake.ends_with(UNKNOWN)).cloned());
     if account.is_none()
         && pod.account_name() != "default"
         && Provider::ALL.iter().any(|p| p.settled(pod, config).is_none())

@@ -124,3 +124,21 @@ impl Keeper<'_> {
         Ok(life)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_failure_that_lasts_comes_out() {
+        for (lasts, passes) in [(100, true), (5000, false)] {
+            let began = Instant::now();
+            let call = || async {
+                anyhow::ensure!(began.elapsed().as_millis() >= lasts, "403");
+                Ok(())
+            };
+            assert_eq!(Retry::new(WAITING).past_passing(call).await.is_ok(), passes);
+            assert!(began.elapsed().as_millis() < if passes { 300 } else { 2500 });
+        }
+    }
+}

@@ -15,6 +15,11 @@ pub const ENABLED: &str = "bookend.dev/stop-sidecars";
 pub const DELAY: &str = "bookend.dev/stop-delay";
 pub const TIMEOUT: &str = "bookend.dev/stop-timeout";
 pub const EXIT_CODE: &str = "bookend.dev/exit-code";
+pub const KEYS: [&str; 7] = [SIDECARS, MAIN, IGNORE, ENABLED, DELAY, TIMEOUT, EXIT_CODE];
+/// These may end in `.NAME`, for one container.
+pub const CONTAINER_KEYS: [&str; 3] = [DELAY, TIMEOUT, EXIT_CODE];
+/// Follows the key in the report of one that is unknown.
+pub const UNKNOWN: &str = " is not an annotation that Bookend knows";
 const SIDECAR_LISTS: [&str; 4] = [SIDECARS, "lemonade.com/sidecars", "nrmitchi.com/sidecars", "riskified.com/sidecars"];
 /// Despite its name, Riskified's annotation lists the mains.
 const MAIN_LISTS: [&str; 2] = [MAIN, "riskified.com/main_sidecars"];
@@ -112,13 +117,13 @@ impl<'a> Reader<'a> {
 
     /// A misspelt key may have been meant to protect a container.
     fn check_keys(&mut self) {
-        let known = [SIDECARS, MAIN, IGNORE, ENABLED, DELAY, TIMEOUT, EXIT_CODE, OPT_IN, OWN_POD];
+        let known = |key: &str| KEYS.contains(&key) || [OPT_IN, OWN_POD].contains(&key);
         let keys = self.pod.metadata.annotations.keys();
-        for key in keys.filter(|key| key.starts_with("bookend.dev/") && !known.contains(&key.as_str())) {
-            match [DELAY, TIMEOUT, EXIT_CODE].iter().find_map(|base| key.strip_prefix(base)?.strip_prefix('.')) {
+        for key in keys.filter(|key| key.starts_with("bookend.dev/") && !known(key)) {
+            match CONTAINER_KEYS.iter().find_map(|base| key.strip_prefix(base)?.strip_prefix('.')) {
                 Some(name) if self.pod.container(name).is_some() => {}
                 Some(_) => self.mistake(format!("{key} names no container of this pod"), true),
-                None => self.mistake(format!("{key} is not an annotation that Bookend knows"), true),
+                None => self.mistake(format!("{key}{UNKNOWN}"), true),
             }
         }
     }
