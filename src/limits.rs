@@ -15,6 +15,8 @@ pub const VAULT_FILES: usize = 128;
 pub const VAULT_FOLDERS: usize = 16;
 /// Bytes in one template.
 pub const TEMPLATE_BYTES: usize = 64 << 10;
+/// `else if` and `else with` in one template. The parser takes stack for each, with no limit of its own.
+pub const TEMPLATE_BRANCHES: usize = 256;
 /// Different Vault requests that one pod's templates make.
 pub const VAULT_REQUESTS: usize = 128;
 /// Bytes in all the answers to them, and in all the rendered files, each.

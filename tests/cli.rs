@@ -171,6 +171,31 @@ fn bad_input_names_the_cause_and_the_remedy() {
 }
 
 #[test]
+fn explain_refuses_a_template_that_nests_too_deep() {
+    let vault = "vault.hashicorp.com";
+    for (start, piece, want) in [
+        ("{{if 0}}", "{{else if 0}}", "limit of 256"),
+        ("{{with 0}}", "{{else\twith 0}}", "limit of 256"),
+        ("", "{{if 1}}", "depth exceeded"),
+        ("{{", "(", "it does not parse"),
+    ] {
+        let annotations = serde_json::json!({
+            format!("{vault}/agent-inject"): "true",
+            format!("{vault}/role"): "r",
+            format!("{vault}/agent-inject-template-x"): format!("{start}{}{{{{end}}}}", piece.repeat(4000)),
+        });
+        let pod = serde_json::json!({
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": "p", "annotations": annotations},
+            "spec": {"containers": [{"name": "a", "image": "a"}]},
+        });
+        let (code, report) = explain(&pod.to_string());
+        assert!(code == 1 && report.to_string().contains(want), "{piece}\n{report:#}");
+    }
+}
+
+#[test]
 fn the_renderer_is_confined_before_it_reads_its_input() {
     let mut command = Command::new(env!("CARGO_BIN_EXE_bookend"));
     let mut child = command.arg("render-templates").stdin(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();

@@ -7,6 +7,7 @@ use gotmpl::parse::{CommandNode, Expr, ListNode, Node, Parser, PipeNode, Pos, Sm
 
 use super::bytes::{Bytes, to_text};
 use super::{Template, format, functions};
+use crate::limits;
 
 /// The function that every field access becomes a call of. No template can name it.
 pub const FIELDS: &str = "fields of";
@@ -22,6 +23,10 @@ const BUILT_IN: &str = "and or not call eq ne lt le gt ge";
 pub fn build(template: &Template) -> Result<gotmpl::Template, String> {
     let (left, right) = (template.left.as_deref().unwrap_or("{{"), template.right.as_deref().unwrap_or("}}"));
     let text = to_text(template.text.as_bytes());
+    let chained = |rest: &&str| ["if", "with"].iter().any(|word| rest.trim_start().starts_with(word));
+    if text.split("else").skip(1).filter(chained).count() > limits::TEMPLATE_BRANCHES {
+        return Err(format!("it is over the limit of {} uses of else if and else with", limits::TEMPLATE_BRANCHES));
+    }
     let parse = |text: &str| Parser::new(text, left, right)?.parse();
     let (tree, definitions) = parse(&text).map_err(|error| format!("it does not parse: {error}"))?;
     // Blocks are balanced if an action that is put at the end comes out last, and outside them all.
