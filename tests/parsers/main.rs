@@ -25,6 +25,11 @@ proptest! {
     }
 
     #[test]
+    fn templates(input in pieces(&["{{", "}}", "{{ if 1 }}", "{{ end }}", "{{ else", "{{ define ", "{{ block ", "{{ template ", "{{ printf ", "{{ regexMatch ", "\"", "`", "%", "[", "\\", "x", " $a", " :=", " | ", "(", "-", "é"])) {
+        properties::templates(&input);
+    }
+
+    #[test]
     fn annotations(items in prop::collection::vec((0..255u8, pieces(&["a", "b", ",", "true", "/", "..", "7", "4777", "1e99", "s", "-", "https://", "vault", "é"])), 0..4)) {
         properties::annotations(&items.iter().flat_map(|(key, value)| [&[*key], value.as_slice(), &[0xff]].concat()).collect::<Vec<_>>());
     }

@@ -8,6 +8,7 @@ use bookend::pod::{Container, Pod, ServiceAccount};
 use bookend::sidecars::catalogue::Kind;
 use bookend::sidecars::classify::classify;
 use bookend::vault::annotations::KNOWN;
+use bookend::vault::template::{self, Job, Rendered, Template};
 
 /// How the bytes are cut makes no difference.
 pub fn frames(input: &[u8]) {
@@ -23,6 +24,28 @@ pub fn metadata(input: &[u8]) {
     if route(path, query, "client") == Route::Pass {
         let plain = path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-_.".contains(&byte));
         assert!(plain && !path.to_ascii_lowercase().contains("identity") && !path.contains("./"), "{path}");
+    }
+}
+
+/// `explain` refuses no template that renders, and passes none that does not parse. Loops are left out, since only the
+/// renderer's process limits their time. Delimiters may follow the text, each after a byte 0xff.
+pub fn templates(input: &[u8]) {
+    let mut parts = input.split(|byte| *byte == 0xff).map(|part| String::from_utf8_lossy(part).into_owned());
+    let mut next = || parts.next().filter(|part| !part.is_empty());
+    let template = Template { text: next().unwrap_or_default(), left: next(), right: next(), ..Template::default() };
+    let checked = template::check(&template);
+    if ["range", "template", "block"].iter().any(|word| template.text.contains(word)) {
+        return;
+    }
+    // The engine catches a function's panic. An error can also quote the word from the template.
+    let quotable = template.text.contains("panicked");
+    let Some(output) = template::render(&Job { templates: vec![template], ..Job::default() }) else { return };
+    match (&output.results[0], checked) {
+        (Rendered::Failed(why), checked) => {
+            assert!(quotable || !why.contains("panicked"), "{why}");
+            assert!(checked.is_err() || !why.starts_with("it does not parse"), "{why}");
+        }
+        (_, checked) => assert_eq!(checked, Ok(())),
     }
 }
 
