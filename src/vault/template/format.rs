@@ -134,6 +134,9 @@ impl Directive {
             (Value::Bool(truth), 'v' | 't') => self.pad(&truth.to_string()),
             (Value::String(text), 'v' | 's' | 'q') => self.pad(&self.text(text)),
             (Value::String(text), 'x' | 'X') => self.pad(&self.hexadecimal(text)),
+            (Value::Int(_) | Value::Uint(_), verb) if "vbdoxX".contains(verb) && self.precision.is_some() => {
+                self.least_digits(value)
+            }
             (Value::Int(_) | Value::Uint(_), verb) if "vbcdoqxXU".contains(verb) => self.number(value, 'd'),
             (Value::Float(_), verb) if "veEfFgG".contains(verb) => self.number(value, 'g'),
             (_, verb) => {
@@ -154,6 +157,17 @@ impl Directive {
         let precision = self.precision.map(|precision| format!(".{precision}")).unwrap_or_default();
         gotmpl::execute(&format!("{{{{ printf `%{flags}{width}{precision}{verb}` . }}}}"), value)
             .unwrap_or_else(|_| value.to_string())
+    }
+
+    /// An integer's precision is its least number of digits, which the engine ignores.
+    fn least_digits(&self, value: &Value) -> String {
+        let bare = Self { flags: self.flags.replace('0', ""), width: None, precision: None, verb: self.verb };
+        let (text, least) = (bare.number(value, 'd'), self.precision.unwrap_or(0));
+        let unsigned = text.trim_start_matches(['+', '-', ' ']);
+        let digits = ["0x", "0X", "0b"].iter().find_map(|base| unsigned.strip_prefix(base)).unwrap_or(unsigned);
+        let (prefix, zeros) = (&text[..text.len() - digits.len()], "0".repeat(least.saturating_sub(digits.len())));
+        let text = if least == 0 && digits == "0" { String::new() } else { format!("{prefix}{zeros}{digits}") };
+        Self { width: self.width, ..bare }.pad(&text)
     }
 
     fn pad(&self, text: &str) -> String {
