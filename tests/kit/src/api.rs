@@ -218,8 +218,20 @@ impl Pod {
         self.log(container)
     }
 
+    /// Waits until kubelet serves the container's log, which may be a while after the container has started.
+    #[track_caller]
     pub fn log(&self, container: &str) -> String {
-        call("GET", &format!("{}/log?container={container}", self.path()), None).1
+        until(&format!("the log of {}/{} {container}", self.namespace, self.name), || {
+            let (status, body) = call("GET", &format!("{}/log?container={container}", self.path()), None);
+            (status == 200).then_some(body)
+        })
+    }
+
+    /// Waits for a test sidecar to be up, and asserts that no signal or request has reached it.
+    #[track_caller]
+    pub fn assert_undisturbed(&self, container: &str) {
+        self.logs(container, "ready\n");
+        assert_eq!(self.log(container), "ready\n", "{}/{} {container}", self.namespace, self.name);
     }
 
     #[track_caller]

@@ -87,7 +87,8 @@ fn without_the_gate_a_bare_container_is_reported_and_never_stopped() {
     );
     assert_eq!(daemon::metric("bookend_bare_containers", "namespace=\"bare\""), 1.0);
     pause(1.0);
-    assert_eq!((bare.log("app"), bare.status("app")["restartCount"].clone()), ("ready\n".into(), json!(0)));
+    bare.assert_undisturbed("app");
+    assert_eq!(bare.status("app")["restartCount"], 0);
 
     bare.exec("app", "kill 1");
     until_true("a restart to mend it", || {

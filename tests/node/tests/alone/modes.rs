@@ -49,10 +49,8 @@ fn observe_enforce_and_drain_follow_the_file_on_one_connection() {
     assert!(daemon::logged(&invalid, "would refuse").contains("3600 to 86400"));
     invalid.reaches("app", "running");
     pause(1.0);
-    assert_eq!(
-        (observed.log("main"), observed.log("azwi-proxy"), observed.folder().exists()),
-        ("0\n".into(), "ready\n".into(), false)
-    );
+    observed.assert_undisturbed("azwi-proxy");
+    assert_eq!((observed.log("main"), observed.folder().exists()), ("0\n".into(), false));
     assert_eq!(daemon::metric("bookend_observed_total", "action=\"stop\""), 1.0);
 
     let only = json!({"namespaces": {"include": ["modes-i*"]}});
@@ -60,22 +58,24 @@ fn observe_enforce_and_drain_follow_the_file_on_one_connection() {
     assert_eq!(observed.end(), "Succeeded");
     let (left_out, kept) = (outside.pod("left-out", &job), inside.pod("kept", &server()));
     assert_eq!(inside.pod("enforced", &job).output("main"), "4\n");
-    left_out.logs("main", "0");
+    left_out.logs("main", "0\n");
     kept.reaches("app", "running");
 
     std::fs::write(daemon.config_file(), "mode: enforce\nazure: {enabled: maybe}").unwrap();
     until_true("the bad edit to show", || text(&daemon.status()["configProblem"]).contains("line 2: azure.enabled"));
     std::fs::write(daemon.config_file(), "").unwrap();
     until_true("the empty file to show", || text(&daemon.status()["configProblem"]).contains("has become empty"));
-    assert_eq!(left_out.log("azwi-proxy"), "ready\n", "the last good configuration stays in force");
+    // The last good configuration stays in force.
+    left_out.assert_undisturbed("azwi-proxy");
 
     daemon.reconfigure(json!({"mode": "drain"}));
     let late = inside.pod("late", &job);
     kept.exec("app", "kill 1");
     until_true("a restart", || kept.status("app")["restartCount"] == 1 && kept.status("app")["ready"] == true);
     kept.exec("app", &format!("test -s {AZURE_TOKEN}"));
-    late.logs("main", "0");
-    assert_eq!((late.log("azwi-proxy").as_str(), late.folder().exists(), connections()), ("ready\n", false, connected));
+    late.logs("main", "0\n");
+    late.assert_undisturbed("azwi-proxy");
+    assert_eq!((late.folder().exists(), connections()), (false, connected));
 }
 
 #[test]
@@ -129,5 +129,5 @@ fn under_a_sandboxed_runtime_only_safe_sidecars_are_stopped() {
         ["istio-proxy", "kept", "main"].map(|name| pod.reaches(name, "terminated")["exitCode"].clone()),
         [0, 3, 0]
     );
-    assert_eq!(pod.log("azwi-proxy"), "ready\n");
+    pod.assert_undisturbed("azwi-proxy");
 }

@@ -74,7 +74,7 @@ fn a_deployment_gets_irsa_in_every_container_and_keeps_its_native_sidecar() {
         pod.status("app")["restartCount"] == 1 && pod.status("app")["ready"] == true
     });
     pod.exec("app", &format!("test -s {AWS_TOKEN}"));
-    assert_eq!(pod.log("istio-proxy"), "ready\n");
+    pod.assert_undisturbed("istio-proxy");
     assert_eq!([&pod.status("istio-proxy")["restartCount"], &pod.status("init")["restartCount"]], [0, 0]);
 }
 

@@ -113,7 +113,7 @@ fn an_argo_step_keeps_its_proxy_until_wait_has_exited() {
     pod.logs("injected", "ready");
     until_true("a decision to wait", || daemon::status_of(&pod)["sidecars"] == "waiting: wait has not finished");
     pause(2.0);
-    assert_eq!(pod.log("istio-proxy"), "ready\n");
+    pod.assert_undisturbed("istio-proxy");
     tell(pod.pid("wait"));
     assert_eq!(pod.end(), "Succeeded");
     assert_eq!(ended(&pod, "istio-proxy"), (0, String::new()), "one that is known to exit 0 is not traced");
@@ -236,7 +236,7 @@ fn a_sidecar_under_a_debugger_is_reported_and_left() {
     tell(pod.pid("main"));
     assert!(daemon::logged(&pod, "left running").contains("is tracing it already"));
     assert_eq!(ended(&pod, "istio-proxy").0, 0);
-    assert_eq!(pod.log("side"), "ready\n");
+    pod.assert_undisturbed("side");
     assert!(text(&daemon::status_of(&pod)["lastProblem"]).contains("exit-code: keep"));
 }
 
@@ -256,7 +256,7 @@ fn nothing_is_stopped_under_always_or_in_doubt() {
     [&opted_out, &misspelt, &unparsed].iter().for_each(|pod| _ = pod.reaches("main", "terminated"));
     let began = Instant::now();
     while began.elapsed().as_secs() < 3 {
-        assert!([&always, &opted_out, &misspelt, &unparsed].iter().all(|pod| pod.log("istio-proxy") == "ready\n"));
+        [&always, &opted_out, &misspelt, &unparsed].iter().for_each(|pod| pod.assert_undisturbed("istio-proxy"));
         pause(1.0);
     }
     api::send("PATCH", &misspelt.path(), &json!({"metadata": {"annotations": {"bookend.dev/main": " main; "}}}));
