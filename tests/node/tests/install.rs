@@ -12,6 +12,7 @@ use testkit::{chart, command, image, must, pause, run, until_true, vault};
 
 const CONFIG: &str = "/etc/containerd/config.toml";
 const GATE: &str = "/opt/nri/plugins/99-bookend-gate";
+const JOBS_AT_ONCE: usize = 8;
 
 fn doctor() -> (bool, String) {
     let output = command("bookend doctor", &[]).output().unwrap();
@@ -144,8 +145,12 @@ fn e_the_chart_installs_upgrades_under_load_and_uninstalls_while_crashing() {
             pause(2.0);
         });
         while !upgrade.is_finished() {
-            team.create("jobs", &api::Namespace::job_object(&format!("n{jobs}"), &job));
-            jobs += 1;
+            // Were Jobs to pile up on a slow machine, they would slow the upgrade, and so pile up further.
+            let all = api::items(&team.path("jobs"));
+            if all.iter().filter(|job| api::job_outcome(job).is_none()).count() < JOBS_AT_ONCE {
+                team.create("jobs", &api::Namespace::job_object(&format!("n{jobs}"), &job));
+                jobs += 1;
+            }
             pause(0.7);
         }
     });
