@@ -34,13 +34,14 @@ struct Stopper<'a> {
     mistakes: Vec<String>,
     exits: Exits,
     /// By container id: the stops that are running, those that are not to be started before a moment, and those that
-    /// cannot be done or are only being observed.
+    /// are done, cannot be done or are only being observed.
     in_flight: BTreeSet<String>,
     paused: BTreeMap<String, Moment>,
+    done: BTreeSet<String>,
     given_up: BTreeSet<String>,
     observed: BTreeSet<String>,
-    /// Each gives the container's id, and why it was left running, or the error.
-    stops: FuturesUnordered<JoinHandle<(String, Result<Option<String>>)>>,
+    /// Each gives its target, and what came of it.
+    stops: FuturesUnordered<JoinHandle<(Target, Result<Outcome>)>>,
 }
 
 pub async fn run(node: &Arc<Node>, handle: &Handle, folder: &Folder) -> Infallible {
@@ -52,6 +53,7 @@ pub async fn run(node: &Arc<Node>, handle: &Handle, folder: &Folder) -> Infallib
         exits: Exits::default(),
         in_flight: BTreeSet::new(),
         paused: BTreeMap::new(),
+        done: BTreeSet::new(),
         given_up: BTreeSet::new(),
         observed: BTreeSet::new(),
         stops: FuturesUnordered::new(),
@@ -71,7 +73,7 @@ pub async fn run(node: &Arc<Node>, handle: &Handle, folder: &Folder) -> Infallib
             _ = configs.changed() => {}
             () = next.unwrap_or_default().arrive(), if next.is_some() => {}
             Some(finished) = stopper.stops.next() => match finished {
-                Ok((id, result)) => stopper.finished(id, result),
+                Ok((target, result)) => stopper.finished(target, result),
                 Err(panic) => std::panic::resume_unwind(Box::new(panic)),
             },
         }
@@ -121,6 +123,9 @@ impl Stopper<'_> {
                 self.node.metrics.observed(&pod.metadata.namespace, "sidecars", "stop");
                 self.observed.insert(target.run.id);
                 self.handle.wake.notify_one();
+            } else if self.done.contains(&target.run.id) {
+                // CRI does not show the exit yet. The next order has to wait for that.
+                self.paused.entry(target.run.id).or_insert(Moment::now().plus(AFTER_ERROR));
             } else if !self.paused.contains_key(&target.run.id) && !self.in_flight.contains(&target.run.id) {
                 self.start(pod.clone(), target, &reason);
             }
@@ -177,27 +182,25 @@ impl Stopper<'_> {
                     tracing::warn!(pod = name, container, reason = format!("{error:#}"), "cannot stop it yet")
                 }
             }
-            let left = |outcome| {
-                if let Outcome::Left(why) = outcome {
-                    Some(format!("{container} was left running: {why}"))
-                } else {
-                    None
-                }
-            };
-            (target.run.id.clone(), outcome.map(left))
+            (target, outcome)
         }));
     }
 
-    fn finished(&mut self, id: String, result: Result<Option<String>>) {
+    fn finished(&mut self, target: Target, result: Result<Outcome>) {
+        let id = target.run.id;
         self.in_flight.remove(&id);
         let pause = match result {
-            Ok(Some(why)) => {
-                self.handle.problem(&why);
+            Ok(Outcome::Left(why)) => {
+                self.handle.problem(&format!("{} was left running: {why}", target.name));
                 self.given_up.insert(id.clone());
                 AFTER_GIVING_UP
             }
-            // After a success too: if CRI still shows it running, that is no reason to spin.
-            Ok(None) | Err(_) => AFTER_ERROR,
+            Ok(Outcome::Stopped { .. }) => {
+                self.done.insert(id.clone());
+                AFTER_ERROR
+            }
+            // If CRI still shows it running, that is no reason to spin.
+            Ok(Outcome::Gone) | Err(_) => AFTER_ERROR,
         };
         self.paused.insert(id, Moment::now().plus(pause));
     }

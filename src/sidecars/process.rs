@@ -30,7 +30,9 @@ pub struct Process {
 impl Process {
     /// Opens a process, provided that it is in the container's cgroup.
     pub fn of_container(pid: i32, container: &str) -> io::Result<Self> {
-        let foreign = || io::Error::other(format!("process {pid} is not the container's (Bookend needs hostPID)"));
+        let foreign = || {
+            io::Error::other(format!("process {pid} is not the container's: it has ended, or Bookend lacks hostPID"))
+        };
         let pidfd = sys::pidfd_open(pid).map_err(|_| foreign())?;
         let process = Self { pidfd, proc: procfs::process::Process::new(pid).map_err(|_| foreign())? };
         // It is still alive afterwards, so both descriptors and the cgroup are one process's.
@@ -139,6 +141,13 @@ impl Process {
             next += 1;
         }
         heirs
+    }
+}
+
+/// Waits until no process with this id is running, as far as Bookend can see.
+pub async fn end_of(pid: i32) {
+    if let Ok(pidfd) = sys::pidfd_open(pid) {
+        let _ = pidfd.readable().await;
     }
 }
 

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::decide::Target;
 use super::hook;
-use super::process::{Disposition, Process, parse_signal, signal_name};
+use super::process::{Disposition, Process, end_of, parse_signal, signal_name};
 use super::tracer::{Ending, Tracer};
 use crate::config::ExitCode;
 use crate::cri::{Cri, Details, State};
@@ -35,6 +35,8 @@ const RUNTIME_AWAY: Duration = Duration::from_secs(60);
 const EXIT_HOLD: Duration = Duration::from_secs(20);
 /// The time that a process gets to die once it has been ended, the hold included.
 const DYING: Duration = Duration::from_secs(30);
+/// The time that a process which cannot be traced gets to show that it was already exiting.
+const EXITING: Duration = Duration::from_millis(500);
 
 /// What ended a sidecar.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
@@ -136,9 +138,10 @@ impl Stop<'_> {
         Ok(Outcome::Stopped { cause, truth: self.truth.get().cloned().unwrap_or_else(own), code })
     }
 
-    /// A failure to trace may only mean that the sidecar has just ended by itself.
+    /// A failure to trace may only mean that the sidecar has just ended by itself, which a busy runtime is slow to show.
     async fn leave(&self, why: &anyhow::Error) -> Result<Outcome> {
-        Ok(match timeout(Duration::from_millis(500), self.reported_exit()).await {
+        let ended = self.details.is_runc() && timeout(EXITING, end_of(self.details.pid)).await.is_ok();
+        Ok(match timeout(if ended { DYING } else { EXITING }, self.reported_exit()).await {
             Ok(_) => Outcome::Gone,
             Err(_) => Outcome::Left(format!("{why:#}; to stop it all the same, set bookend.dev/exit-code: keep")),
         })

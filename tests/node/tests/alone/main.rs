@@ -2,6 +2,7 @@
 
 mod credentials;
 mod gate;
+mod lag;
 mod large;
 mod modes;
 mod outages;
