@@ -121,10 +121,7 @@ impl Drop for Daemon {
 
 /// A process's resident memory, and the part of it that is not pages of a file, in MB.
 pub fn resident(pid: impl std::fmt::Display) -> (f64, f64) {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let kib =
-        |name| status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<f64>().ok());
-    ["VmRSS:", "RssAnon:"].map(|name| kib(name).unwrap() * 1024.0 / 1e6).into()
+    ["VmRSS:", "RssAnon:"].map(|name| crate::status_field(&pid, name).parse::<f64>().unwrap() * 1024.0 / 1e6).into()
 }
 
 fn read_status(flags: &str) -> Value {

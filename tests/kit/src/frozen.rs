@@ -3,6 +3,8 @@
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpgid};
 
+use crate::{status_field, until_true};
+
 /// Dropping it lets the process go on, so a test that fails leaves nothing stopped for the next.
 #[must_use]
 pub struct Frozen(Pid);
@@ -14,7 +16,9 @@ impl Frozen {
     pub fn new(pid: Pid) -> Self {
         assert_eq!(getpgid(Some(pid)), Ok(pid), "start it with process_group(0)");
         kill(pid, Signal::SIGSTOP).unwrap();
-        Self(pid)
+        let frozen = Self(pid);
+        until_true("the process to freeze", || status_field(pid, "State:") == "T");
+        frozen
     }
 }
 

@@ -49,6 +49,12 @@ pub fn must(words: &str) -> String {
     run(&mut command(words, &[])).unwrap()
 }
 
+/// The first word after a name such as `State:` in a process's `status` file.
+pub fn status_field(pid: impl std::fmt::Display, name: &str) -> String {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()).unwrap().into()
+}
+
 /// Generous, because a busy machine must not fail a test. A test that passes never waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(150);
 

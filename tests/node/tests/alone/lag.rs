@@ -1,34 +1,16 @@
 //! A runtime that is slow to show an exit, as on an overloaded node.
 
-use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use node_tests::{UNTIL_TOLD, team, tell};
 use serde_json::json;
 use testkit::daemon::{self, Daemon};
+use testkit::frozen::Frozen;
 use testkit::pod::*;
-use testkit::{pause, until_true};
+use testkit::{pause, status_field, until_true};
 
-fn status_field(pid: i32, name: &str) -> String {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.lines().find_map(|line| line.strip_prefix(name)).unwrap().trim().into()
-}
-
-/// A container's shim, frozen until this is dropped. Meanwhile containerd hears of no exit in that pod.
-struct FrozenShim(Pid);
-
-impl FrozenShim {
-    fn of(container: i32) -> Self {
-        let shim = Pid::from_raw(status_field(container, "PPid:").parse().unwrap());
-        kill(shim, Signal::SIGSTOP).unwrap();
-        until_true("the shim to freeze", || status_field(shim.as_raw(), "State:").starts_with('T'));
-        Self(shim)
-    }
-}
-
-impl Drop for FrozenShim {
-    fn drop(&mut self) {
-        let _ = kill(self.0, Signal::SIGCONT);
-    }
+/// While a container's shim is frozen, containerd hears of no exit in that pod.
+fn freeze_shim(container: i32) -> Frozen {
+    Frozen::new(Pid::from_raw(status_field(container, "PPid:").parse().unwrap()))
 }
 
 #[test]
@@ -43,7 +25,7 @@ fn a_sidecar_that_has_ended_is_neither_stopped_again_nor_reported_as_left() {
         daemon::logged(pod, "would stop");
     }
     let (first, second) = (stopped.pid("side"), ended.pid("side"));
-    let (first_shim, second_shim) = (FrozenShim::of(first), FrozenShim::of(second));
+    let (first_shim, second_shim) = (freeze_shim(first), freeze_shim(second));
     tell(second);
     until_true("a sidecar to end by itself", || status_field(second, "State:").starts_with('Z'));
 
