@@ -94,7 +94,7 @@ async fn audiences<'a>(cluster: &Cluster, config: &Config, pods: &'a [Pod]) -> B
     let mut found: BTreeMap<_, _> =
         configured.into_iter().filter(|(enabled, _)| *enabled).map(|(_, name)| (name.clone(), Users::new())).collect();
     for pod in pods.iter().filter(|pod| has_account(pod)) {
-        let account = match Provider::ALL.iter().any(|provider| provider.settled(pod, config).is_none()) {
+        let account = match Provider::any_needs_account(pod, config) {
             // Whether accounts can be read is a check of its own.
             true => cluster.service_account(pod).await.unwrap_or_default(),
             false => Default::default(),

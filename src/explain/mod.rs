@@ -109,10 +109,7 @@ fn explain_one(workload: &Workload, manifests: &Manifests, config: &Config) -> E
     }
     // Unknown keys are among the warnings already, with advice.
     warnings.extend(roles.mistakes.iter().filter(|mistake| !mistake.ends_with(UNKNOWN)).cloned());
-    if account.is_none()
-        && pod.account_name() != "default"
-        && Provider::ALL.iter().any(|p| p.settled(pod, config).is_none())
-    {
+    if account.is_none() && pod.account_name() != "default" && Provider::any_needs_account(pod, config) {
         let name = format!("{}/{}", pod.metadata.namespace, pod.account_name());
         warnings.push(format!("the ServiceAccount {name} is not in these files, and is taken to have no annotations"));
     }

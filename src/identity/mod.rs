@@ -104,6 +104,11 @@ impl Provider {
         }
     }
 
+    /// Whether any provider's plan depends on the ServiceAccount.
+    pub fn any_needs_account(pod: &Pod, config: &Config) -> bool {
+        Self::ALL.iter().any(|provider| provider.settled(pod, config).is_none())
+    }
+
     pub fn plan(self, pod: &Pod, account: &ServiceAccount, config: &Config) -> Plan {
         match (self.settled(pod, config), self) {
             (Some(plan), _) => plan,
