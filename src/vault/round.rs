@@ -73,7 +73,7 @@ impl<'a> Run<'a> {
         let client = self.vault.connections.client(&self.keeper.config().vault, &self.spec.target)?;
         let token = self.token(&client).await?;
         let refreshed = self.refresh(&client, &token).await;
-        self.session.current &= !deliver::any_is_gone(self.keeper, self.spec);
+        self.session.current = self.session.current && !deliver::any_is_gone(self.keeper, self.spec);
         let rendered = if self.session.current { Ok(()) } else { self.render(&client, &token).await };
         let result = refreshed.and(rendered);
         // A 403 is also what a token that someone has revoked gets.
