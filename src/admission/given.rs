@@ -2,8 +2,6 @@
 //!
 //! It is in the runtime's annotations, so it outlives the daemon and its configuration.
 
-use std::collections::BTreeSet;
-
 use crate::model::pod::Pairs;
 
 /// The annotation that the daemon puts on each container that it has decided on.
@@ -14,7 +12,8 @@ const NONE: &str = "none";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Given {
-    Only(BTreeSet<String>),
+    /// The providers' names, with commas between them.
+    Only(String),
     /// Version 0.1.0 wrote only `SEEN`, which counts as served.
     AllThatWasOwed,
 }
@@ -23,21 +22,16 @@ impl Given {
     /// Reads a container's annotations.
     pub(crate) fn of(annotations: &Pairs) -> Self {
         match annotations.get(GIVEN) {
-            Some(names) => Self::Only(
-                names
-                    .split(',')
-                    .filter(|name| *name != NONE)
-                    .map(String::from)
-                    .collect(),
-            ),
+            Some(names) if names == NONE => Self::Only(String::new()),
+            Some(names) => Self::Only(names.clone()),
             None if annotations.contains_key(SEEN) => Self::AllThatWasOwed,
-            None => Self::Only(BTreeSet::new()),
+            None => Self::Only(String::new()),
         }
     }
 
     pub(crate) fn has(&self, provider: &str) -> bool {
         match self {
-            Self::Only(providers) => providers.contains(provider),
+            Self::Only(names) => names.split(',').any(|name| name == provider),
             Self::AllThatWasOwed => true,
         }
     }
@@ -64,7 +58,7 @@ mod tests {
             ["a", "b", "c"].map(|name| given.has(name)),
             [true, true, false]
         );
-        assert_eq!(Given::of(&annotations(&[])), Given::Only(BTreeSet::new()));
+        assert_eq!(Given::of(&annotations(&[])), Given::Only(String::new()));
     }
 
     #[test]

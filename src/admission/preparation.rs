@@ -25,7 +25,7 @@ pub(crate) struct Preparation {
     pub has_files: bool,
     pub expires: Option<Moment>,
     pub trouble: Option<String>,
-    pub endpoint: Option<Endpoint>,
+    pub endpoint: Option<Box<Endpoint>>,
     pub questions: Arc<Inbox<Question>>,
     /// The keeper's latest answer for each container.
     pub answers: VecMap<String, Box<Answer>>,
@@ -65,10 +65,10 @@ impl Preparation {
             Progress::Partly(expires, why) => self.set_files(expires, Some(why)),
             Progress::Trouble(why) => self.trouble = Some(why),
             Progress::Endpoint(sandbox, result) => {
-                self.endpoint = Some(Endpoint {
+                self.endpoint = Some(Box::new(Endpoint {
                     sandbox,
                     error: result.err(),
-                })
+                }))
             }
         }
     }
@@ -110,7 +110,7 @@ impl Preparation {
         if self.is_stored && self.needs_endpoint {
             match self
                 .endpoint
-                .as_ref()
+                .as_deref()
                 .filter(|endpoint| endpoint.sandbox == request.sandbox)
             {
                 None => {

@@ -35,11 +35,7 @@ pub(super) struct Creation<'a> {
 fn question_about(container: &Container) -> Question {
     let mut references: Pairs = container.variables().collect();
     references.retain(|_, value| is_reference(value));
-    Question {
-        container: container.name.clone(),
-        restart_count: restart_count(container),
-        references,
-    }
+    Question::new(&container.name, restart_count(container), references)
 }
 
 /// What became of the container.
@@ -203,6 +199,7 @@ impl Creation<'_> {
                 };
                 state.forget_refusal(name);
                 state.running.insert(self.container.id.clone(), started);
+                state.running.shrink_to_fit();
             }
             Err(why) => {
                 state.last_problem = Some(format!("{name} was refused: {why}"));

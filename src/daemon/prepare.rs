@@ -1,17 +1,14 @@
 //! One provider's part of a pod's task: it makes the plan, stores it, and runs the provider's keeper.
 
-use std::convert::Infallible;
 use std::future::{pending, ready};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::Mutex;
-use tokio::time::Instant;
 
 use super::metrics::Metrics;
 use super::pods::{Entry, Object};
-use crate::clients::cluster::Cluster;
 use crate::host::store::Folder;
 use crate::model::config::{Config, Mode};
 use crate::model::pod::{Pod, ServiceAccount};
@@ -23,22 +20,28 @@ use crate::providers::{self, Provider, Services};
 /// How long one read of a ServiceAccount serves all of a pod's providers.
 const ACCOUNT_IS_FRESH: Duration = Duration::from_secs(2);
 
+/// The last read of a pod's ServiceAccount, for as long as it is fresh.
 #[derive(Default)]
-pub(super) struct AccountReads(Mutex<Option<(Arc<ServiceAccount>, Instant)>>);
+pub(super) struct AccountReads(Mutex<Weak<ServiceAccount>>);
 
 impl AccountReads {
-    async fn get(&self, cluster: &Cluster, pod: &Pod) -> Result<Arc<ServiceAccount>> {
+    async fn get(
+        &self,
+        read: impl Future<Output = Result<ServiceAccount>>,
+    ) -> Result<Arc<ServiceAccount>> {
         let mut last = self.0.lock().await;
-        if let Some((account, _)) = last
-            .as_ref()
-            .filter(|(_, at)| at.elapsed() < ACCOUNT_IS_FRESH)
-        {
-            return Ok(account.clone());
+        if let Some(account) = last.upgrade() {
+            return Ok(account);
         }
-        let account = Arc::new(cluster.service_account(pod).await?);
-        *last = Some((account.clone(), Instant::now()));
+        let account = Arc::new(read.await?);
+        *last = Arc::downgrade(&account);
+        tokio::spawn(hold_while_fresh(account.clone()));
         Ok(account)
     }
+}
+
+async fn hold_while_fresh(_account: Arc<ServiceAccount>) {
+    tokio::time::sleep(ACCOUNT_IS_FRESH).await;
 }
 
 /// What becomes of a plan that has just been made.
@@ -83,7 +86,8 @@ pub(super) struct Preparer<'a> {
 }
 
 impl Preparer<'_> {
-    pub(super) async fn run(self) -> Infallible {
+    /// Ends only if the plan leaves nothing to keep.
+    pub(super) async fn run(self) {
         let plan = Box::pin(self.lasting_plan()).await;
         let config = self.services.config.borrow().clone();
         let provider = providers::named(&config, &self.provider);
@@ -100,7 +104,7 @@ impl Preparer<'_> {
             preparation.trouble = None;
         });
         let (Some(grant), Some(pod)) = (plan.grant(), self.entry.pod()) else {
-            return pending().await;
+            return;
         };
         let report = |progress| self.report(progress);
         let keeper = Keeper {
@@ -119,7 +123,7 @@ impl Preparer<'_> {
                 questions: &questions,
                 answer: &|answer| self.take_answer(answer),
             })
-            .await
+            .await;
     }
 
     /// The plan for the rest of the pod's life. It is a copy, because a copy's lists and texts have no spare room.
@@ -209,7 +213,10 @@ impl Preparer<'_> {
     async fn plan_from_account(&self, provider: &dyn Provider, pod: &Pod) -> Plan {
         self.withdraw();
         let report = |progress| self.report(progress);
-        let read = || self.accounts.get(&self.services.cluster, pod);
+        let read = || {
+            self.accounts
+                .get(self.services.cluster.service_account(pod))
+        };
         let account = Retry::new(WAITING_POD_RETRY).until_ok(&report, read).await;
         provider.plan_for(pod, &account)
     }
@@ -285,6 +292,22 @@ impl Preparer<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn one_read_of_the_account_serves_until_it_is_stale_and_is_then_freed() {
+        let accounts = AccountReads::default();
+        let read = || ready(Ok(ServiceAccount::default()));
+        let first = Arc::downgrade(&accounts.get(read()).await.unwrap());
+
+        tokio::time::sleep(ACCOUNT_IS_FRESH / 2).await;
+        let second = Arc::downgrade(&accounts.get(read()).await.unwrap());
+        assert!(first.ptr_eq(&second));
+
+        tokio::time::sleep(ACCOUNT_IS_FRESH).await;
+        assert!(first.upgrade().is_none());
+        let failing_read = ready(Err(anyhow::anyhow!("no answer")));
+        assert!(accounts.get(failing_read).await.is_err());
+    }
 
     #[test]
     fn a_plan_is_final_only_if_it_gives_something_or_has_cost_a_read() {

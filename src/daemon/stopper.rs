@@ -88,7 +88,7 @@ impl<'a> Stopper<'a> {
         }
     }
 
-    pub(super) async fn run(mut self) -> Infallible {
+    pub(super) async fn run(&mut self) -> Infallible {
         let mut configs = self.config.clone();
         configs.mark_unchanged();
         loop {

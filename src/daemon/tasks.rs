@@ -168,7 +168,7 @@ impl Tasks {
             .wait_for(|object| object.pod.is_some())
             .await;
         let Services { cri, config, .. } = &self.services;
-        let stopper = Stopper::new(entry, folder, cri, config, &self.metrics, &self.stops);
+        let mut stopper = Stopper::new(entry, folder, cri, config, &self.metrics, &self.stops);
         let waker = Waker {
             tasks: self,
             entry,
@@ -195,17 +195,19 @@ impl Tasks {
             let namespace = pod.as_ref().map_or("", |pod| &pod.metadata.namespace);
             let mode = configs.borrow_and_update().mode_in(namespace);
             let is_ours = mode == Mode::Enforce || folder.exists();
-            let failure = is_ours
-                .then(|| folder.save(POD_RECORD, &pod).err())
-                .flatten();
-            if !has_failed && let Some(error) = &failure {
+            let stored = if is_ours {
+                folder.save(POD_RECORD, &pod)
+            } else {
+                Ok(())
+            };
+            if !has_failed && let Err(error) = &stored {
                 tracing::warn!(
                     pod = entry.name(),
                     reason = format!("{error:#}"),
                     "cannot store the pod's spec"
                 );
             }
-            has_failed = failure.is_some();
+            has_failed = stored.is_err();
             tokio::select! {
                 _ = objects.changed() => {}
                 _ = configs.changed() => {}
@@ -235,7 +237,7 @@ impl Tasks {
                 preparers.push(preparer.run());
             }
             tokio::select! {
-                Some(never) = preparers.next() => return never,
+                Some(()) = preparers.next() => {}
                 _ = configs.changed() => {}
             }
         }

@@ -13,8 +13,18 @@ use crate::model::time::Moment;
 pub(crate) struct Question {
     pub container: String,
     pub restart_count: u32,
-    /// The variables that stand for secrets, by their names.
-    pub references: Pairs,
+    /// The variables that stand for secrets, in the order of their names. A list takes less memory than a map.
+    pub references: Box<[(String, String)]>,
+}
+
+impl Question {
+    pub(crate) fn new(container: &str, restart_count: u32, references: Pairs) -> Self {
+        Self {
+            container: container.into(),
+            restart_count,
+            references: references.into_iter().collect(),
+        }
+    }
 }
 
 pub(crate) struct Answer {

@@ -22,12 +22,13 @@ pub(crate) fn shared(services: &Services) -> Arc<Shared> {
 }
 
 pub(super) async fn keep(work: Assignment<'_>) -> Infallible {
-    let Some(stored) = Setup::of(work.grant) else {
+    let Some(mut stored) = Setup::of(work.grant) else {
         (work.keeper.report)(Progress::Trouble(
             "the pod's stored plan is damaged; delete the pod".into(),
         ));
         return std::future::pending().await;
     };
+    stored.secrets.files.shrink_to_fit();
     let shared = shared(work.services);
     let run = Work {
         keeper: work.keeper,

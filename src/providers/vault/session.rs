@@ -123,6 +123,14 @@ impl Session {
         self.held
             .retain(|held| used.contains(&held.call) || self.for_variables.contains(&held.call));
         self.only_for_variables = &self.for_variables - &used;
+        self.shrink_to_fit();
+    }
+
+    /// Each list would otherwise keep room for four, and most pods have one or two secrets.
+    fn shrink_to_fit(&mut self) {
+        self.held.shrink_to_fit();
+        self.for_variables.shrink_to_fit();
+        self.only_for_variables.shrink_to_fit();
     }
 
     pub fn next_due_after(&self, after: Moment) -> Moment {
@@ -184,7 +192,9 @@ impl Session {
     /// Holds an answer, in place of any earlier one to the same call. `json` is that answer, parsed.
     pub(crate) fn hold(&mut self, new: Held, json: &Value) {
         let Some(held) = self.held.iter_mut().find(|held| held.call == new.call) else {
-            return self.held.push(new);
+            self.held.push(new);
+            self.shrink_to_fit();
+            return;
         };
         let old = std::mem::replace(held, new).json();
         self.current &= ["data", "auth", "lease_id", "address"]

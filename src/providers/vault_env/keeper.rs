@@ -112,11 +112,7 @@ impl Answerer<'_> {
                 .env
                 .iter()
                 .filter(|(_, value)| !is_expanded_by_kubelet(value));
-            let question = Question {
-                container: container.clone(),
-                restart_count: 0,
-                references: known.cloned().collect(),
-            };
+            let question = Question::new(container, 0, known.cloned().collect());
             if injection.at_start == Some(AtStart::Always) || !question.references.is_empty() {
                 questions.insert(container.clone(), question);
             }

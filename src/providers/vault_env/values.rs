@@ -21,7 +21,10 @@ pub(super) struct Wanted<'a> {
 }
 
 impl<'a> Wanted<'a> {
-    pub(super) fn new(references: &'a Pairs, settings: &'a Settings) -> Result<Self, String> {
+    pub(super) fn new(
+        references: &'a [(String, String)],
+        settings: &'a Settings,
+    ) -> Result<Self, String> {
         let mut variables = BTreeMap::new();
         for (name, value) in references {
             variables.insert(name.as_str(), reference::parse(name, value)?);
@@ -291,7 +294,7 @@ mod tests {
             ignores_missing,
             from_paths: Vec::from_iter(reference::read(from_path, None)),
         };
-        let references = [(name.into(), value.into())].into();
+        let references = [(name.into(), value.into())];
         let wanted = Wanted::new(&references, &settings).unwrap();
         let reply = Reply {
             answers: wanted

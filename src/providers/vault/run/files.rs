@@ -221,6 +221,7 @@ impl<'a> Files<'a> {
             }
             self.run.save()?;
         }
+        self.mounts.shrink_to_fit();
         Ok(failures)
     }
 

@@ -213,16 +213,15 @@ impl<'a> Run<'a> {
     async fn token_when(&self, due: impl Fn(&Session) -> Moment) -> String {
         let mut changes = self.session.subscribe();
         loop {
-            let next = {
+            let due = {
                 let session = changes.borrow_and_update();
-                session
-                    .working_token(Moment::now())
-                    .map(|token| (token.to_owned(), due(&session)))
-            };
-            let due = match next {
-                Some((token, due)) if due <= Moment::now() => return token,
-                Some((_, due)) => due,
-                None => Moment(u64::MAX),
+                match session.working_token(Moment::now()) {
+                    Some(token) => match due(&session) {
+                        due if due <= Moment::now() => return token.into(),
+                        due => due,
+                    },
+                    None => Moment(u64::MAX),
+                }
             };
             tokio::select! { () = due.arrive() => {}, _ = changes.changed() => {} }
         }
