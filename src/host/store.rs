@@ -131,12 +131,12 @@ impl Folder {
     /// Reads a record. A damaged one is set aside, for its owner to rebuild.
     pub fn load<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
         let path = self.path.join(format!("{name}.json"));
-        let record = serde_json::from_slice(&fs::read(&path).ok()?);
-        if record.is_err() {
+        let record = parse(&fs::read(&path).ok()?);
+        if record.is_none() {
             let kept = fs::rename(&path, path.with_extension("damaged")).is_ok();
             tracing::warn!(file = %path.display(), kept, "a state file is damaged; rebuilding it");
         }
-        record.ok()
+        record
     }
 
     /// The records that are of this type, with their names.
@@ -147,7 +147,7 @@ impl Folder {
                 .to_str()?
                 .strip_suffix(".json")?
                 .to_owned();
-            let record = serde_json::from_slice(&fs::read(entry.path()).ok()?).ok()?;
+            let record = parse(&fs::read(entry.path()).ok()?)?;
             // A name with a dot is that of a file which was being written.
             (!name.starts_with('.')).then_some((name, record))
         };
@@ -235,6 +235,11 @@ impl Folder {
             }
         })
     }
+}
+
+/// The API server's pods are read as text too. To read bytes here would put a second reader of pods in the program.
+fn parse<T: DeserializeOwned>(json: &[u8]) -> Option<T> {
+    serde_json::from_str(str::from_utf8(json).ok()?).ok()
 }
 
 #[cfg(test)]

@@ -9,7 +9,6 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result};
 use kube::api::ListParams;
-use serde::Deserialize;
 use serde_json::Value;
 
 use self::report::Report;
@@ -126,7 +125,7 @@ impl Survey<'_> {
 
     /// One that has an owner counts through that owner's template, and through its pods.
     async fn add_workload(&mut self, kind: &str, object: &Value) -> Result<()> {
-        let metadata = Meta::deserialize(&object["metadata"])?;
+        let metadata: Meta = serde_path_to_error::deserialize(&object["metadata"])?;
         if self.tally.note_owner(kind, &metadata) || has_finished(object) {
             return Ok(());
         }
@@ -134,8 +133,8 @@ impl Survey<'_> {
             return Ok(());
         };
         for steps in templates {
-            let pod = Pod::deserialize(shapes::at(object, &steps));
-            let mut pod =
+            let pod = serde_path_to_error::deserialize(shapes::at(object, &steps));
+            let mut pod: Pod =
                 pod.with_context(|| format!("cannot read the {kind} {}", metadata.name))?;
             pod.metadata.name = metadata.name.clone();
             pod.metadata.namespace = metadata.namespace.clone();
