@@ -15,7 +15,8 @@ RUN set -eu; \
     target="$cpu-unknown-linux-gnu"; \
     rustup target add "$target"; \
     cargo rustc --locked --release --bin bookend --target "$target" \
-        --config "target.$target.linker='$cpu-linux-gnu-gcc'" -- -C target-feature=+crt-static; \
+        --config "target.$target.linker='$cpu-linux-gnu-gcc'" \
+        -- -C target-feature=+crt-static -C link-arg=-Wl,-z,pack-relative-relocs; \
     cp "target/$target/release/bookend" /bookend
 
 FROM scratch

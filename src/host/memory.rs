@@ -6,15 +6,21 @@
 
 /// Call it before any thread is started.
 pub(crate) fn configure() {
-    // This is the default value. To set it keeps glibc from raising it, and with it the size of the heaps' idle ends.
+    // This is the default value. To set it keeps glibc from raising it, and with it the size of the heap's idle end.
     #[cfg(target_env = "gnu")]
     // SAFETY: see the module's comment.
     unsafe {
         nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, 128 << 10);
     }
+    // Tasks move between threads, and room that is freed in one thread's own heap is of no use to another.
+    #[cfg(target_env = "gnu")]
+    // SAFETY: see the module's comment.
+    unsafe {
+        nix::libc::mallopt(nix::libc::M_ARENA_MAX, 1);
+    }
 }
 
-/// Gives back the free pages in the midst of the heaps.
+/// Gives back the free pages in the midst of the heap.
 pub(crate) fn release() {
     #[cfg(target_env = "gnu")]
     // SAFETY: see the module's comment.
