@@ -199,6 +199,7 @@ impl Creation<'_> {
                 };
                 state.forget_refusal(name);
                 state.running.insert(self.container.id.clone(), started);
+                // Spare room would be kept for the pod's life.
                 state.running.shrink_to_fit();
             }
             Err(why) => {

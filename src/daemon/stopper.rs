@@ -88,6 +88,7 @@ impl<'a> Stopper<'a> {
         }
     }
 
+    /// It borrows `self`, since a future that owned it would hold two copies for each pod.
     pub(super) async fn run(&mut self) -> Infallible {
         let mut configs = self.config.clone();
         configs.mark_unchanged();

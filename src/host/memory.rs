@@ -6,16 +6,12 @@
 
 /// Call it before any thread is started.
 pub(crate) fn configure() {
-    // This is the default value. To set it keeps glibc from raising it, and with it the size of the heap's idle end.
     #[cfg(target_env = "gnu")]
     // SAFETY: see the module's comment.
     unsafe {
+        // This is the default value. To set it keeps glibc from raising it, and with it the size of the heap's idle end.
         nix::libc::mallopt(nix::libc::M_MMAP_THRESHOLD, 128 << 10);
-    }
-    // Tasks move between threads, and room that is freed in one thread's own heap is of no use to another.
-    #[cfg(target_env = "gnu")]
-    // SAFETY: see the module's comment.
-    unsafe {
+        // Tasks move between threads, and room that is freed in one thread's own heap is of no use to another.
         nix::libc::mallopt(nix::libc::M_ARENA_MAX, 1);
     }
 }

@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 pub struct Moment(pub u64);
 
 impl Moment {
+    /// When something is due that need not be done at all.
+    pub(crate) const NEVER: Self = Self(u64::MAX);
+
     pub fn now() -> Self {
         SystemTime::now().into()
     }
@@ -109,6 +112,6 @@ mod tests {
     #[test]
     fn moments_read_and_print() {
         assert_eq!(Moment::parse("1970-01-01T00:01:00Z"), Some(Moment(60_000)));
-        assert_eq!(Moment(u64::MAX).to_string(), "9999-12-31T23:59:59Z");
+        assert_eq!(Moment::NEVER.to_string(), "9999-12-31T23:59:59Z");
     }
 }

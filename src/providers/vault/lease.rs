@@ -50,7 +50,7 @@ impl Lease {
     ) -> Self {
         if first == 0 {
             return Self {
-                due: Moment(u64::MAX),
+                due: Moment::NEVER,
                 renew: false,
                 ends: None,
                 first,
@@ -178,7 +178,7 @@ mod tests {
                 "{ttl}"
             );
         }
-        assert_eq!(Lease::granted(NOW, 0, 0, false).due, Moment(u64::MAX));
+        assert_eq!(Lease::granted(NOW, 0, 0, false).due, Moment::NEVER);
     }
 
     #[test]

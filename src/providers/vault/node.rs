@@ -28,6 +28,7 @@ pub(super) async fn keep(work: Assignment<'_>) -> Infallible {
         ));
         return std::future::pending().await;
     };
+    // The list is kept for the pod's life, and has room for four where most pods have one file.
     stored.secrets.files.shrink_to_fit();
     let shared = shared(work.services);
     let run = Work {

@@ -138,7 +138,7 @@ impl Session {
             .map(|lease| lease.due)
             .filter(|due| *due > after)
             .min()
-            .unwrap_or(Moment(u64::MAX))
+            .unwrap_or(Moment::NEVER)
     }
 
     /// The pod's token, unless it has ended. One that is overdue for replacement still works.
@@ -156,7 +156,7 @@ impl Session {
             .filter(|held| held.lease.renew)
             .map(|held| held.lease.due)
             .min()
-            .unwrap_or(Moment(u64::MAX))
+            .unwrap_or(Moment::NEVER)
     }
 
     /// When the next of the secrets is to be fetched again.
@@ -167,7 +167,7 @@ impl Session {
             .map(|held| held.lease.due);
         dues.filter(|due| *due > after)
             .min()
-            .unwrap_or(Moment(u64::MAX))
+            .unwrap_or(Moment::NEVER)
     }
 
     /// As in the agent, a new token means that all is read again, even what Vault says is good for a month.

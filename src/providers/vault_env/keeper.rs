@@ -164,7 +164,7 @@ impl Answerer<'_> {
             Err(why) => {
                 let why = format!("{container}: {why}");
                 self.troubles.lock().by_container.insert(container, why);
-                Moment(u64::MAX)
+                Moment::NEVER
             }
         };
         (self.work.answer)(Answer {

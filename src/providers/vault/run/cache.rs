@@ -109,7 +109,7 @@ pub(super) async fn renew<'a>(
             .cloned();
         let due = next
             .as_ref()
-            .map_or(Moment(u64::MAX), |cached| cached.lease.due);
+            .map_or(Moment::NEVER, |cached| cached.lease.due);
         tokio::select! {
             () = due.arrive() => {}
             _ = changes.changed() => continue,

@@ -221,6 +221,7 @@ impl<'a> Files<'a> {
             }
             self.run.save()?;
         }
+        // Spare room would be kept for the pod's life.
         self.mounts.shrink_to_fit();
         Ok(failures)
     }

@@ -215,12 +215,11 @@ impl<'a> Run<'a> {
         loop {
             let due = {
                 let session = changes.borrow_and_update();
-                match session.working_token(Moment::now()) {
-                    Some(token) => match due(&session) {
-                        due if due <= Moment::now() => return token.into(),
-                        due => due,
-                    },
-                    None => Moment(u64::MAX),
+                let token = session.working_token(Moment::now());
+                let due = token.map_or(Moment::NEVER, |_| due(&session));
+                match token {
+                    Some(token) if due <= Moment::now() => return token.into(),
+                    _ => due,
                 }
             };
             tokio::select! { () = due.arrive() => {}, _ = changes.changed() => {} }

@@ -14,8 +14,6 @@ use crate::providers::vault::requests::{Repeats, Reply, Request, Unanswered};
 use crate::providers::vault::session::{Held, Session};
 use crate::providers::vault::template::{Call, Verb};
 
-const NEVER: Moment = Moment(u64::MAX);
-
 pub(super) async fn keep(run: &Run<'_>) -> Infallible {
     let mut changes = run.session.subscribe();
     let mut fetcher = None;
@@ -58,7 +56,7 @@ fn first_end(session: &Session) -> Moment {
         .filter(|held| session.only_for_variables.contains(&held.call));
     held.filter_map(|held| held.lease.ends)
         .min()
-        .unwrap_or(NEVER)
+        .unwrap_or(Moment::NEVER)
 }
 
 /// Whether a start can have this answer as it is.
@@ -134,7 +132,7 @@ async fn reply_to(run: &Run<'_>, fetcher: &mut Files<'_>, request: &Request) -> 
             .login
             .as_ref()
             .and_then(|login| login.lease.ends)
-            .unwrap_or(NEVER),
+            .unwrap_or(Moment::NEVER),
     };
     for (call, error) in failures {
         let unanswered = Unanswered {
