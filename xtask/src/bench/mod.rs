@@ -105,7 +105,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let daemon = Daemon::start(json!({}));
         match part {
             Part::StackJobs => stack::jobs(&team, samples)?,
-            Part::StackBursts => stack::bursts(&team)?,
+            Part::StackBursts => stack::bursts(&team, samples)?,
             Part::StackMemory => stack::memory(&team, &daemon, &gate)?,
             Part::SlowVault => stack::slow_vault(&team, &daemon, samples)?,
             Part::Jobs => jobs::run(&team, samples)?,

@@ -1,6 +1,7 @@
 //! The whole of Bookend against the whole of what it replaces: the three real webhooks, the real agent, and a native
 //! sidecar. The webhooks are called only for the rival's pods, and Bookend stands down for those.
 
+use std::collections::BTreeMap;
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
@@ -17,7 +18,8 @@ use super::{clear, holds, starts};
 
 const RIVAL: (&str, &str) = ("bookend.test/rival", "true");
 const MANY: usize = 50;
-const BURSTS: usize = 4;
+/// A burst takes a minute or so, so there is one for each five of the usual samples.
+const FEWER_BURSTS: usize = 5;
 /// It takes this many times the usual samples to tell a ratio of 1.02 from one of 1.05.
 const MORE_SAMPLES: usize = 5;
 /// An agent takes a core for about a second, which would slow down the next Job of either side.
@@ -108,25 +110,36 @@ pub fn jobs(team: &Namespace, samples: usize) -> Result<()> {
     Ok(())
 }
 
-pub fn bursts(team: &Namespace) -> Result<()> {
+pub fn bursts(team: &Namespace, samples: usize) -> Result<()> {
     let _webhooks = webhooks();
     // Two containers that get nothing and end by themselves. No way to inject and to stop can do better than this.
     let containers = ["first", "second"].map(|name| sidecar(name, "--run 3000"));
     let plain_job = starts::rival(Template::new(containers));
-    let mut ours = Vec::new();
-    let mut plain = Vec::new();
-    let mut theirs = Vec::new();
-    for _ in 0..BURSTS {
-        ours.push(rounds::all_at_once(team, MANY, &our_job())?);
-        plain.push(rounds::all_at_once(team, MANY, &plain_job)?);
-        theirs.push(rounds::all_at_once(team, MANY, &rivals_job())?);
+    let mut variants = [
+        ("bookend", our_job()),
+        ("two-containers", plain_job),
+        ("stack", rivals_job()),
+    ];
+    let bursts = samples.div_ceil(FEWER_BURSTS);
+    let mut found = BTreeMap::<_, Vec<_>>::new();
+    for burst in 1..=bursts {
+        fastrand::shuffle(&mut variants);
+        for (kind, template) in &variants {
+            let took = rounds::all_at_once(team, MANY, template)?;
+            println!("  burst {burst} of {bursts}, {kind}: {took:.1} s");
+            found.entry(*kind).or_default().push(took);
+        }
     }
-    for (kind, times) in [("bookend", &ours), ("two-containers", &plain)] {
+    for (kind, rival) in [
+        ("bookend", "stack"),
+        ("two-containers", "stack"),
+        ("bookend", "two-containers"),
+    ] {
         let what =
-            format!("{MANY} Jobs at once, until the last is Complete, s, {kind} against stack");
-        compare(&what, times, &theirs, mean);
+            format!("{MANY} Jobs at once, until the last is Complete, s, {kind} against {rival}");
+        compare(&what, &found[kind], &found[rival], mean);
     }
-    println!("Refusals in those {} Jobs: {}", MANY * BURSTS, refusals());
+    println!("Refusals in those {} Jobs: {}", MANY * bursts, refusals());
     Ok(())
 }
 
