@@ -13,6 +13,7 @@ use testkit::pod::{Template, idle, sidecar};
 use testkit::server::Client;
 use testkit::{cloud, in_parallel, pause, until_true, vault};
 
+use super::processor;
 use super::statistics::{interval, quantile};
 
 /// The most that kubelet runs on AKS.
@@ -67,19 +68,6 @@ fn open_watches() -> usize {
     watches("ResponseStarted") - watches("ResponseComplete")
 }
 
-/// The processor seconds of the daemon's threads, and of the renderers that it has waited for.
-fn cpu(daemon: &Daemon) -> Result<f64> {
-    let own = nix::time::clock_gettime(nix::time::clock_getcpuclockid(daemon.pid())?)?;
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", daemon.pid()))?;
-    let ticks: f64 = stat
-        .split(' ')
-        .skip(15)
-        .take(2)
-        .filter_map(|field| field.parse::<f64>().ok())
-        .sum();
-    Ok(std::time::Duration::from(own).as_secs_f64() + ticks / 100.0)
-}
-
 /// A pod that every provider serves.
 fn with_everything() -> Template {
     let app = with_variables(
@@ -101,13 +89,13 @@ fn describe_memory(daemon: &Daemon) -> String {
 }
 
 fn add_pods(team: &Namespace, daemon: &Daemon, numbers: Range<usize>) -> Result<()> {
-    let before = cpu(daemon)?;
+    let before = processor::by_daemon(daemon)?;
     in_parallel(4, numbers.clone(), |n| {
         team.pod(&format!("n{n}"), &with_everything())
             .reaches("app", "running")
     });
     pause(3.0);
-    let each = (cpu(daemon)? - before) / numbers.len() as f64 * 1e3;
+    let each = (processor::by_daemon(daemon)? - before) / numbers.len() as f64 * 1e3;
     println!(
         "{} pods: {}; {each:.1} ms of CPU for each pod added",
         numbers.end,
@@ -192,10 +180,10 @@ fn time_endpoint(team: &Namespace) -> Result<()> {
 }
 
 fn watch_at_rest(daemon: &Daemon) -> Result<()> {
-    let before = cpu(daemon)?;
+    let before = processor::by_daemon(daemon)?;
     let earlier_calls = api::calls_by_bookend().len();
     pause(IDLE_SECONDS);
-    let millicores = (cpu(daemon)? - before) / IDLE_SECONDS * 1e3;
+    let millicores = (processor::by_daemon(daemon)? - before) / IDLE_SECONDS * 1e3;
     println!(
         "Idle with {PODS} pods: {millicores:.2} millicores, and then {}",
         describe_memory(daemon)

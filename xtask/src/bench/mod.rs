@@ -5,6 +5,7 @@ mod footprint;
 mod holds;
 mod jobs;
 mod laptop;
+mod processor;
 mod rounds;
 mod stack;
 mod starts;
@@ -105,7 +106,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         let daemon = Daemon::start(json!({}));
         match part {
             Part::StackJobs => stack::jobs(&team, samples)?,
-            Part::StackBursts => stack::bursts(&team, samples)?,
+            Part::StackBursts => stack::bursts(&team, &daemon, samples)?,
             Part::StackMemory => stack::memory(&team, &daemon, &gate)?,
             Part::SlowVault => stack::slow_vault(&team, &daemon, samples)?,
             Part::Jobs => jobs::run(&team, samples)?,

@@ -92,7 +92,6 @@ pub fn all_at_once(team: &Namespace, count: usize, template: &Template) -> Resul
         team.create("jobs", &Namespace::job_object(&format!("n{n}"), template))
     });
     let ended = watcher.join().ok().context("the watch failed")??;
-    clear(team);
     Ok(ended.into_values().fold(began, f64::max) - began)
 }
 

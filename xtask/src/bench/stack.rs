@@ -14,7 +14,7 @@ use testkit::{in_parallel, must, node, pause, server, vault};
 
 use super::rounds::{self, Samples, TO_COMPLETE};
 use super::statistics::{compare, mean};
-use super::{clear, holds, starts};
+use super::{clear, holds, processor, starts};
 
 const RIVAL: (&str, &str) = ("bookend.test/rival", "true");
 const MANY: usize = 50;
@@ -110,7 +110,21 @@ pub fn jobs(team: &Namespace, samples: usize) -> Result<()> {
     Ok(())
 }
 
-pub fn bursts(team: &Namespace, samples: usize) -> Result<()> {
+/// Gives the seconds that the burst took. It prints how busy the cores were, which shows who sets that time.
+fn burst(team: &Namespace, daemon: &Daemon, kind: &str, template: &Template) -> Result<f64> {
+    let machine_before = processor::by_machine()?;
+    let daemon_before = processor::by_daemon(daemon)?;
+    let took = rounds::all_at_once(team, MANY, template)?;
+    let by_machine = processor::by_machine()? - machine_before;
+    let by_daemon = processor::by_daemon(daemon)? - daemon_before;
+    println!(
+        "  {kind}: {took:.1} s; processor time {by_machine:.1} s, of which the daemon's is {by_daemon:.2} s"
+    );
+    clear(team);
+    Ok(took)
+}
+
+pub fn bursts(team: &Namespace, daemon: &Daemon, samples: usize) -> Result<()> {
     let _webhooks = webhooks();
     // Two containers that get nothing and end by themselves. No way to inject and to stop can do better than this.
     let containers = ["first", "second"].map(|name| sidecar(name, "--run 3000"));
@@ -122,11 +136,10 @@ pub fn bursts(team: &Namespace, samples: usize) -> Result<()> {
     ];
     let bursts = samples.div_ceil(FEWER_BURSTS);
     let mut found = BTreeMap::<_, Vec<_>>::new();
-    for burst in 1..=bursts {
+    for _ in 0..bursts {
         fastrand::shuffle(&mut variants);
         for (kind, template) in &variants {
-            let took = rounds::all_at_once(team, MANY, template)?;
-            println!("  burst {burst} of {bursts}, {kind}: {took:.1} s");
+            let took = burst(team, daemon, kind, template)?;
             found.entry(*kind).or_default().push(took);
         }
     }
