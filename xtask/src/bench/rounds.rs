@@ -15,8 +15,8 @@ use super::{clear, now};
 
 /// Finished pods slow kubelet down, so they are cleared away after this many Jobs.
 const BATCH: usize = 140;
-/// The least seconds between two Jobs. Two cores keep up with that, unless the Jobs have agents.
-pub const GAP: f64 = 0.3;
+/// The least seconds between two Jobs. With less, they queue up for two cores, and that noise hides a few percent.
+pub const GAP: f64 = 1.0;
 pub const TO_COMPLETE: &str = "Job to Complete";
 
 pub type Variant = (&'static str, Template);

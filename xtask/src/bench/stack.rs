@@ -24,8 +24,6 @@ const FEWER_BURSTS: usize = 5;
 const MORE_SAMPLES: usize = 5;
 /// An agent takes a core for about a second, which would slow down the next Job of either side.
 const GAP_WITH_AGENTS: f64 = 1.5;
-/// With the usual gap, Jobs queue up for the processor, and that noise hides a difference of a few percent.
-const GAP_FOR_PRECISION: f64 = 1.0;
 
 fn webhooks() -> [Webhook; 3] {
     [
@@ -98,13 +96,7 @@ pub fn jobs(team: &Namespace, samples: usize) -> Result<()> {
     compare_times(&found, "one-container", "stack");
 
     let variants = [ours, plain];
-    let found = rounds::run(
-        team,
-        samples * MORE_SAMPLES,
-        &variants,
-        GAP_FOR_PRECISION,
-        check,
-    )?;
+    let found = rounds::run(team, samples * MORE_SAMPLES, &variants, rounds::GAP, check)?;
     compare_times(&found, "bookend", "one-container");
     println!("Refusals: {}", refusals());
     Ok(())
