@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{raw, spawn_server, write};
 use crate::node::{ADDRESS, FOLDER};
-use crate::{pause, until_true};
+use crate::{pause, until, until_true};
 
 pub(super) static STORAGE: OnceLock<String> = OnceLock::new();
 
@@ -24,14 +24,15 @@ impl Durable {
     pub fn start() -> Self {
         STORAGE.set(format!("{FOLDER}/data/vault")).unwrap();
         let pid = super::start();
-        let log = fs::read_to_string(format!("{FOLDER}/vault.log")).unwrap();
-        let key = log
-            .lines()
-            .find_map(|line| line.strip_prefix("Unseal Key: "));
-        Self {
-            pid,
-            unseal_key: key.unwrap().into(),
-        }
+        // Vault prints the key only a while after it has begun to serve.
+        let unseal_key = until("Vault to print its unseal key", || {
+            let log = fs::read_to_string(format!("{FOLDER}/vault.log")).unwrap();
+            let key = log
+                .lines()
+                .find_map(|line| line.strip_prefix("Unseal Key: "));
+            key.map(String::from)
+        });
+        Self { pid, unseal_key }
     }
 
     pub fn seal_for(&self, seconds: f64) {
