@@ -206,19 +206,18 @@ impl Waiter<'_> {
         self.report_failed_mains(&mains, &runs);
 
         let progress = self.assess(pod, wait, &runs);
+        // The wait outlasts them: even under Never, kubelet runs a container again if the runtime has lost it.
+        let have_mains_failed = mains
+            .iter()
+            .all(|main| has_exited_for_good(pod, main, &runs));
         let status = match &progress {
+            _ if have_mains_failed => "failed: the main containers did not start".into(),
             Progress::Ready => {
                 return self.release(mains, config, "ready", "the sidecars are ready");
             }
             Progress::Waiting(why) => format!("waiting: {why}"),
             Progress::Failed(why) => format!("failed: {why}"),
         };
-        if mains
-            .iter()
-            .all(|main| has_exited_for_good(pod, main, &runs))
-        {
-            return Ok(self.set_free("failed: the main containers did not start", Next::Never));
-        }
         self.probes.follow(wait, &runs);
 
         let hook = self.hook_support(wait, config).await;
@@ -232,7 +231,7 @@ impl Waiter<'_> {
             hook,
         };
         publish(self.entry, Start::Waiting(waiting), Some(status));
-        Ok(if has_begun {
+        Ok(if has_begun && !have_mains_failed {
             Next::Soon
         } else {
             Next::AtAnEvent

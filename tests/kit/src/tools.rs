@@ -7,8 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{command, run};
 
-const DEBIAN: &str =
-    "busybox-static debian-archive-keyring iproute2 iptables openssl procps time tini util-linux";
+const DEBIAN: &str = "busybox-static curl debian-archive-keyring iproute2 iptables openssl procps time tini util-linux";
 const KUBERNETES: &str = "kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 etcd runc cni-plugins kubernetes-helm vault postgresql";
 const LINTERS: &str = "actionlint cargo-deny shellcheck";
 const PYTHON: &str = "azure-identity boto3 boto3-stubs google-auth mypy ruff";

@@ -7,7 +7,7 @@ use node_tests::holds::{self, *};
 use serde_json::json;
 use testkit::api::{self, text};
 use testkit::pod::{shell, sidecar, with};
-use testkit::{daemon, node, until_true};
+use testkit::{daemon, must, node, until_true};
 
 use crate::team;
 
@@ -67,6 +67,37 @@ fn a_main_that_timed_out_is_held_again_and_one_that_has_run_is_not() {
         daemon::lines(&timed_out, "not started").len() >= 2
     });
     assert!(!timed_out.log("main").contains("began"));
+}
+
+/// Calls CRI's RemoveContainer. The request is a gRPC frame of 66 bytes, with the id as its first field.
+fn remove_from_runtime(id: &str) {
+    let request = format!("{}/remove-{id}", node::FOLDER);
+    std::fs::write(&request, format!("\0\0\0\0\x42\x0a\x40{id}")).unwrap();
+    must(&format!(
+        "curl --fail --http2-prior-knowledge --unix-socket /run/containerd/containerd.sock \
+         --header content-type:application/grpc --data-binary @{request} --output /dev/null \
+         http://localhost/runtime.v1.RuntimeService/RemoveContainer"
+    ));
+}
+
+#[test]
+fn a_failed_main_that_kubelet_runs_again_under_never_is_held_again() {
+    let team = team("hold-lost");
+    let template = waiting([shell("main", "echo began"), tcp_side()])
+        .bookend("start-timeout", "2s")
+        .bookend("stop-delay", "30m");
+    let pod = team.pod("lost", &template);
+    daemon::logged(&pod, "not started");
+    pod.reaches("main", "terminated");
+
+    let id = text(&pod.status("main")["containerID"]).replace("containerd://", "");
+    remove_from_runtime(&id);
+    until_true("the second run to be held", || {
+        daemon::lines(&pod, "held").len() >= 2
+    });
+    until_true("its time-out", || {
+        daemon::lines(&pod, "not started").len() >= 2
+    });
 }
 
 #[test]
