@@ -189,11 +189,8 @@ impl Waiter<'_> {
             _ => !runs.runs.contains_key(*main),
         };
         let mains: Vec<_> = wait.mains.iter().filter(may_be_held).cloned().collect();
-        if mains.is_empty() && self.record.is_none() {
-            return Ok(self.set_free(
-                "no wait: the main containers had started already",
-                Next::Never,
-            ));
+        if mains.is_empty() {
+            return self.end_with_no_mains(config);
         }
         let has_begun = pod
             .spec
@@ -236,6 +233,15 @@ impl Waiter<'_> {
         } else {
             Next::AtAnEvent
         })
+    }
+
+    fn end_with_no_mains(&mut self, config: &Config) -> Result<Next> {
+        let Some(record) = &self.record else {
+            let status = "no wait: the main containers had started already";
+            return Ok(self.set_free(status, Next::Never));
+        };
+        let reason = "the containers that it held are no longer main containers";
+        self.release(record.mains.clone(), config, "cancelled", reason)
     }
 
     fn assess(&self, pod: &Pod, wait: &Wait, runs: &Observed) -> Progress {

@@ -101,6 +101,16 @@ fn a_failed_main_that_kubelet_runs_again_under_never_is_held_again() {
 }
 
 #[test]
+fn a_held_container_is_released_when_it_is_no_longer_a_main() {
+    let team = team("hold-roles");
+    let pod = team.pod("swapped", &waiting([holds::main(), tcp_side()]));
+    assert_held_by_hook(&pod);
+    must("kubectl annotate --namespace hold-roles pod swapped --overwrite bookend.dev/main=side");
+    assert!(daemon::logged(&pod, "released").contains("no longer main containers"));
+    pod.logs("main", "began");
+}
+
+#[test]
 fn a_sidecar_with_no_probe_is_waited_for_until_its_post_start_hook_has_ended() {
     let team = team("hold-post-start");
     let mount = json!({"volumeMounts": [{"name": "shared", "mountPath": "/shared"}]});
