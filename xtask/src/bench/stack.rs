@@ -1,7 +1,6 @@
 //! The whole of Bookend against the whole of what it replaces: the three real webhooks, the real agent, and a native
 //! sidecar. The webhooks are called only for the rival's pods, and Bookend stands down for those.
 
-use std::collections::BTreeMap;
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
@@ -18,6 +17,7 @@ use super::{clear, holds, processor, starts};
 
 const RIVAL: (&str, &str) = ("bookend.test/rival", "true");
 const MANY: usize = 50;
+const BURST: &str = "50 Jobs at once, until the last is Complete";
 /// A burst takes a minute or so, so there is one for each five of the usual samples.
 const FEWER_BURSTS: usize = 5;
 /// It takes this many times the usual samples to tell a ratio of 1.02 from one of 1.05.
@@ -69,11 +69,11 @@ fn refusals() -> f64 {
     daemon::metric("bookend_refused_total", "").abs()
 }
 
-fn compare_times(found: &Samples, kind: &'static str, rival: &'static str) {
+fn compare_times(found: &Samples, what: &'static str, kind: &'static str, rival: &'static str) {
     compare(
-        &format!("{TO_COMPLETE}, s, {kind} against {rival}"),
-        &found[&(kind, TO_COMPLETE)],
-        &found[&(rival, TO_COMPLETE)],
+        &format!("{what}, s, {kind} against {rival}"),
+        &found[&(kind, what)],
+        &found[&(rival, what)],
         mean,
     );
 }
@@ -91,13 +91,13 @@ pub fn jobs(team: &Namespace, samples: usize) -> Result<()> {
     };
     let variants = [ours.clone(), plain.clone(), ("stack", rivals_job())];
     let found = rounds::run(team, samples * 3 / 2, &variants, GAP_WITH_AGENTS, check)?;
-    compare_times(&found, "bookend", "stack");
+    compare_times(&found, TO_COMPLETE, "bookend", "stack");
     // Nothing that runs the same work can do better than this.
-    compare_times(&found, "one-container", "stack");
+    compare_times(&found, TO_COMPLETE, "one-container", "stack");
 
     let variants = [ours, plain];
     let found = rounds::run(team, samples * MORE_SAMPLES, &variants, rounds::GAP, check)?;
-    compare_times(&found, "bookend", "one-container");
+    compare_times(&found, TO_COMPLETE, "bookend", "one-container");
     println!("Refusals: {}", refusals());
     Ok(())
 }
@@ -127,23 +127,17 @@ pub fn bursts(team: &Namespace, daemon: &Daemon, samples: usize) -> Result<()> {
         ("stack", rivals_job()),
     ];
     let bursts = samples.div_ceil(FEWER_BURSTS);
-    let mut found = BTreeMap::<_, Vec<_>>::new();
+    let mut found = Samples::new();
     for _ in 0..bursts {
         fastrand::shuffle(&mut variants);
         for (kind, template) in &variants {
             let took = burst(team, daemon, kind, template)?;
-            found.entry(*kind).or_default().push(took);
+            found.entry((kind, BURST)).or_default().push(took);
         }
     }
-    for (kind, rival) in [
-        ("bookend", "stack"),
-        ("two-containers", "stack"),
-        ("bookend", "two-containers"),
-    ] {
-        let what =
-            format!("{MANY} Jobs at once, until the last is Complete, s, {kind} against {rival}");
-        compare(&what, &found[kind], &found[rival], mean);
-    }
+    compare_times(&found, BURST, "bookend", "stack");
+    compare_times(&found, BURST, "two-containers", "stack");
+    compare_times(&found, BURST, "bookend", "two-containers");
     println!("Refusals in those {} Jobs: {}", MANY * bursts, refusals());
     Ok(())
 }
