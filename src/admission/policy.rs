@@ -2,7 +2,7 @@
 //!
 //! The gate always goes by this. The daemon does while it has no plan for the pod.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -61,7 +61,7 @@ pub(crate) struct StartRule {
     is_for_all: bool,
 }
 
-/// How a gate that has to register again finds a quiet moment for that.
+/// Where the gate finds the daemon, and how long it waits for a quiet moment to register again.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Daemon {
@@ -161,6 +161,11 @@ impl Policy {
         }
     }
 
+    /// The daemon's state folder, where its status socket is.
+    pub(crate) fn state_folder(&self) -> Option<&Path> {
+        self.daemon.as_ref()?.status_socket.parent()
+    }
+
     pub(crate) fn mode_in(&self, namespace: &str) -> Mode {
         self.mode.in_namespace(namespace, &self.enforce_namespaces)
     }
@@ -207,8 +212,14 @@ impl Policy {
 
     /// The provider for whose sake the gate refuses this container, or `hold::NAME`.
     ///
-    /// It is the daemon's own admission, for a pod that nobody has prepared or is going to.
-    pub(crate) fn refusal_by_gate(&self, pod: &Sandbox, container: &Container) -> Option<&str> {
+    /// It is the daemon's own admission, for a pod that nobody has prepared or is going to. `held_mains` are the
+    /// pod's containers that the daemon was holding when it went away.
+    pub(crate) fn refusal_by_gate(
+        &self,
+        pod: &Sandbox,
+        container: &Container,
+        held_mains: &[String],
+    ) -> Option<&str> {
         if self.mode == Mode::Drain || is_exempt(pod) || container.annotations.contains_key(SEEN) {
             return None;
         }
@@ -228,6 +239,7 @@ impl Policy {
             preparation: &preparation,
         });
         let hold = match self.need_to_wait(pod) {
+            _ if held_mains.contains(&container.name) => Hold::Unknown(Need::Asked),
             Need::No => Hold::No,
             _ if restart_count(container) > 0 => Hold::No,
             need => Hold::Unknown(need),

@@ -39,7 +39,7 @@ impl Policy {
     }
 
     pub fn guards(&self, pod: &Sandbox, container: &Container) -> Option<Provider> {
-        let name = self.refusal_by_gate(pod, container)?;
+        let name = self.refusal_by_gate(pod, container, &[])?;
         Provider::ALL
             .into_iter()
             .find(|provider| provider.name() == name)

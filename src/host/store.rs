@@ -52,6 +52,16 @@ pub(crate) fn is_state_folder(path: &Path) -> bool {
         || fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none())
 }
 
+/// Reads a pod's record for a process that does not own the state folder, and so changes nothing there.
+pub(crate) fn peek<T: DeserializeOwned>(root: &Path, uid: &str, name: &str) -> Option<T> {
+    let store = Store {
+        root: root.into(),
+        labelled: false,
+    };
+    let folder = store.folder(uid).ok()?;
+    parse(&fs::read(folder.record_path(name)).ok()?)
+}
+
 impl Store {
     pub fn open(root: &Path) -> Result<Self> {
         let open = || {
@@ -128,9 +138,13 @@ impl Folder {
         (is_wanted && !selinux::can_do_without(&self.store.root, configured)).then_some(configured)
     }
 
+    fn record_path(&self, name: &str) -> PathBuf {
+        self.path.join(format!("{name}.json"))
+    }
+
     /// Reads a record. A damaged one is set aside, for its owner to rebuild.
     pub fn load<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        let path = self.path.join(format!("{name}.json"));
+        let path = self.record_path(name);
         let record = parse(&fs::read(&path).ok()?);
         if record.is_none() {
             let kept = fs::rename(&path, path.with_extension("damaged")).is_ok();

@@ -126,12 +126,12 @@ fn the_gate_refuses_only_what_needs_the_daemon() {
             ..Default::default()
         };
         assert_eq!(
-            policy.refusal_by_gate(&pod, &container),
+            policy.refusal_by_gate(&pod, &container, &[]),
             want_refused_for,
             "{config:?} {metadata} {env}"
         );
         container.annotations.insert(SEEN.into(), "true".into());
-        assert_eq!(policy.refusal_by_gate(&pod, &container), None);
+        assert_eq!(policy.refusal_by_gate(&pod, &container, &[]), None);
     }
 }
 
@@ -161,9 +161,33 @@ fn the_gate_refuses_the_first_start_in_a_pod_that_may_have_to_wait() {
             ..Default::default()
         };
         assert_eq!(
-            policy.refusal_by_gate(&pod, &container),
+            policy.refusal_by_gate(&pod, &container, &[]),
             want.then_some(hold::NAME),
             "{sidecars} {namespace} {annotation} {restarts}"
+        );
+    }
+}
+
+#[test]
+fn the_gate_refuses_any_start_of_a_main_that_is_still_held() {
+    let count = "io.kubernetes.container.restartCount";
+    for (mode, name, want) in [
+        ("enforce", "main", Some(hold::NAME)),
+        ("enforce", "side", None),
+        ("observe", "main", None),
+        ("drain", "main", None),
+    ] {
+        let config = format!("{{mode: {mode}, aws: {{enabled: false}}}}");
+        let policy = Policy::of(&from_yaml(&config));
+        let container = Container {
+            name: name.into(),
+            annotations: [(count.into(), "1".into())].into(),
+            ..Default::default()
+        };
+        assert_eq!(
+            policy.refusal_by_gate(&Sandbox::default(), &container, &["main".into()]),
+            want,
+            "{mode} {name}"
         );
     }
 }
@@ -207,7 +231,7 @@ fn the_gate_holds_the_pods_of_a_provider_that_is_off_by_default_only_once_it_is_
             ..Default::default()
         };
         assert_eq!(
-            stored.refusal_by_gate(&pod, &container),
+            stored.refusal_by_gate(&pod, &container, &[]),
             want,
             "{config} {annotations}"
         );

@@ -13,7 +13,7 @@ use super::progress::{self, Progress};
 use crate::clients::nri::wire::{Hook, Hooks, Mount};
 use crate::host::files::{Access, FileAttributes};
 use crate::host::gate_folder::GateFolder;
-use crate::host::store::Folder;
+use crate::host::store::{self, Folder};
 
 pub(crate) const SUBCOMMAND: &str = "start-hook";
 /// Paths inside the container. They are at the root, where no volume can be in the way.
@@ -24,7 +24,7 @@ const STATE_FILE: &str = "/.bookend/start/state.json";
 const FOLDER: &str = "start";
 const RECORD: &str = "start/state";
 
-/// The state of a pod's wait. The hook reads it, and so does a daemon that takes the pod over.
+/// The state of a pod's wait. The hook reads it, and so do the gate and a daemon that takes the pod over.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) struct Record {
     /// The main containers that had not started when the wait began.
@@ -48,6 +48,14 @@ impl Record {
         };
         let json = serde_json::to_vec(self)?;
         folder.write(&format!("{RECORD}.json"), &json, Some(attributes))
+    }
+}
+
+/// The main containers that may not run yet, as the daemon last recorded it.
+pub(crate) fn held_mains(state_folder: &Path, uid: &str) -> Vec<String> {
+    match store::peek(state_folder, uid, RECORD) {
+        Some(Record { mains, progress }) if progress != Progress::Ready => mains,
+        _ => Vec::new(),
     }
 }
 
@@ -160,6 +168,23 @@ mod tests {
             let record = format!(r#"{{"mains": ["main"], "progress": {progress}}}"#);
             std::fs::write(&file, record).unwrap();
             assert_eq!(wait(file.path(), Duration::from_millis(30)), want);
+        }
+    }
+
+    #[test]
+    fn mains_are_held_until_the_record_says_that_the_sidecars_are_ready() {
+        let root = tempfile::tempdir().unwrap();
+        let store = store::Store::open(root.path()).unwrap();
+        let folder = store.folder("a-1").unwrap();
+        assert!(held_mains(root.path(), "a-1").is_empty());
+        for (progress, want) in [
+            (Progress::Waiting("db is not ready".into()), vec!["main"]),
+            (Progress::Failed("db has exited".into()), vec!["main"]),
+            (Progress::Ready, vec![]),
+        ] {
+            let mains = vec!["main".into()];
+            folder.save(RECORD, &Record { mains, progress }).unwrap();
+            assert_eq!(held_mains(root.path(), "a-1"), want);
         }
     }
 

@@ -8,8 +8,8 @@ use serde_json::json;
 use testkit::api::text;
 use testkit::daemon::{self, Daemon, Gate};
 use testkit::node::{self, Service};
-use testkit::pod::Template;
-use testkit::until_true;
+use testkit::pod::{Template, shell};
+use testkit::{must, until_true};
 
 #[test]
 fn a_hold_outlives_the_daemon_and_keeps_its_own_time() {
@@ -43,6 +43,37 @@ fn a_hold_outlives_the_daemon_and_keeps_its_own_time() {
     let_side_listen(&gated);
     assert_completes(&team, "gated", &gated);
     drop(next);
+}
+
+#[test]
+fn the_gate_refuses_the_restart_of_a_main_only_until_its_wait_is_over() {
+    let team = team("hold-gate-restart");
+    let config = || json!({"aws": {"enabled": false}});
+    let _gate = Gate::install();
+    let killed = Daemon::start(config());
+    let failing_main = shell("main", "echo began; nc -l -p 7001; exit 1");
+    let template = waiting([tcp_side(), failing_main]).spec(json!({"restartPolicy": "OnFailure"}));
+    let held = team.pod("held", &template);
+    let released = team.pod("released", &template);
+    assert_held_by_hook(&held);
+    let_side_listen(&released);
+    released.logs("main", "began");
+
+    drop(killed);
+    call(&released, 7001);
+    let id = text(&held.status("main")["containerID"]).replace("containerd://", "");
+    must(&format!(
+        "ctr --namespace k8s.io task kill --signal KILL {id}"
+    ));
+    held.event("may have to wait for its sidecars");
+    until_true("the main that was released to run again", || {
+        released.status("main")["restartCount"] == 1
+    });
+    assert_eq!(held.status("main")["restartCount"], 0);
+
+    let _successor = Daemon::start(config());
+    let_side_listen(&held);
+    held.logs("main", "began");
 }
 
 #[test]
