@@ -28,7 +28,7 @@ pub fn all() -> Result<()> {
         downloads.join().ok().context("the downloads failed")?
     })?;
     other_linters()?;
-    run_steps([cargo("test --locked")])?;
+    run_steps([cargo("test --locked"), cargo("test --locked -p xtask")])?;
     manifests(false)?;
     chart_rights()
 }

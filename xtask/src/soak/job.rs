@@ -6,12 +6,12 @@ use fastrand::Rng;
 use node_tests::holds::{PORT, probed};
 use node_tests::providers::{self, with_variables};
 use serde_json::{Value, json};
-use testkit::api::{self, Namespace};
+use testkit::api::{self, Namespace, Pod};
 use testkit::node::METADATA_ADDRESS;
 use testkit::pod::*;
-use testkit::{cloud, pause, until_true, vault};
+use testkit::{cloud, daemon, pause, until_true, vault};
 
-use super::faults::History;
+use super::faults::{Fault, History};
 use super::outcome::{BEFORE_SIDECAR, NO_IDENTITY, Outcome, SIGNALLED};
 
 pub(super) const MAIN: &str = "main";
@@ -121,6 +121,21 @@ fn create(path: &str, object: &Value) {
     });
 }
 
+fn has_unfinished_stop(pod: &Value) -> bool {
+    let count = |message| daemon::lines(&Pod::of(pod), message).len();
+    count("stopping") > count("stopped") + count("not stopped") + count("cannot stop it yet")
+}
+
+fn judge(pod: &Value, struck: &[Fault]) -> Outcome {
+    let outcome = match Outcome::of(pod) {
+        Outcome::FailedBecauseOfSidecar if has_unfinished_stop(pod) => {
+            Outcome::StopWasInFlightAtKill
+        }
+        other => other,
+    };
+    outcome.given(struck)
+}
+
 pub(super) fn run(number: usize, template: &Template, history: &History) -> Outcome {
     let name = format!("soak-{number}");
     let began = Instant::now();
@@ -137,20 +152,22 @@ pub(super) fn run(number: usize, template: &Template, history: &History) -> Outc
     let job = team.path("jobs/job");
     let has_ended = || api::get(&job).is_some_and(|job| api::job_outcome(&job).is_some());
     let pods = || api::items(&team.path("pods"));
-    let outcome = loop {
+    let (outcome, judged) = loop {
         pause(1.0);
         let ended = if has_ended() { pods() } else { Vec::new() };
-        if let Some(worst) = ended.iter().map(Outcome::of).max() {
-            break worst.given(&history.since(began));
+        let struck = history.since(began);
+        if let Some(worst) = ended.iter().map(|pod| judge(pod, &struck)).max() {
+            break (worst, ended);
         }
         if began.elapsed() > HUNG_AFTER {
-            break Outcome::Hung;
+            break (Outcome::Hung, pods());
         }
     };
     if !outcome.is_sound() {
         println!("{outcome:?}: {name}, under {:?}", history.since(began));
-        for pod in pods() {
-            println!("{}", pod["status"]["containerStatuses"]);
+        for pod in judged {
+            let statuses = &pod["status"]["containerStatuses"];
+            println!("{}: {statuses}", pod["metadata"]["name"]);
         }
     }
     let with_its_pods = json!({"propagationPolicy": "Background"});

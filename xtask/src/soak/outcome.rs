@@ -1,8 +1,7 @@
 //! What became of a Job's pod, and whether that breaks a promise.
 
 use serde_json::Value;
-use testkit::api::{Pod, container_status, text};
-use testkit::daemon;
+use testkit::api::{container_status, text};
 
 use super::faults::Fault;
 use super::job::MAIN;
@@ -16,6 +15,9 @@ pub(super) const BEFORE_SIDECAR: i64 = 44;
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub(super) enum Outcome {
     Completed,
+    /// If the API server dies before it answers a pod's creation, the Job controller creates a second pod. It then
+    /// deletes one of the two, and kubelet stops that one's containers.
+    SparePodDeleted,
     /// containerd and kubelet fail a container whose start is cut short, with or without Bookend.
     RuntimeLostStart,
     /// containerd 2 reports 255 for a container that exited while it was down.
@@ -48,13 +50,18 @@ fn is_missed(run: &Value) -> bool {
     run["reason"] == "Unknown"
 }
 
-fn has_unfinished_stop(pod: &Value) -> bool {
-    let count = |message| daemon::lines(&Pod::of(pod), message).len();
-    count("stopping") > count("stopped") + count("not stopped") + count("cannot stop it yet")
-}
-
 impl Outcome {
     pub(super) fn of(pod: &Value) -> Self {
+        let is_deleted = pod["metadata"]["deletionTimestamp"].is_string();
+        match Self::of_containers(pod) {
+            // A deletion explains a container that was stopped or never started, but not one that ran wrongly.
+            wrong @ (Self::RanWithoutIdentity | Self::StartedBeforeSidecar) => wrong,
+            _ if is_deleted => Self::SparePodDeleted,
+            outcome => outcome,
+        }
+    }
+
+    fn of_containers(pod: &Value) -> Self {
         let main = failures(pod, MAIN);
         let sidecars = [failures(pod, "side"), failures(pod, "istio-proxy")].concat();
         let has_lost_sidecar = sidecars.iter().any(is_by_runtime);
@@ -71,10 +78,7 @@ impl Outcome {
             }
         }
         if !sidecars.iter().all(is_by_runtime) {
-            return match has_unfinished_stop(pod) {
-                true => Self::StopWasInFlightAtKill,
-                false => Self::FailedBecauseOfSidecar,
-            };
+            return Self::FailedBecauseOfSidecar;
         }
         if main.iter().any(is_missed) {
             Self::RuntimeMissedMainsExit
@@ -92,6 +96,7 @@ impl Outcome {
     /// The faults that excuse it.
     fn causes(self) -> &'static [Fault] {
         match self {
+            Self::SparePodDeleted => &[Fault::ControlPlaneKilled],
             Self::RuntimeLostStart => &[
                 Fault::ContainerdKilled,
                 Fault::KubeletKilled,
@@ -117,5 +122,59 @@ impl Outcome {
 
     pub(super) fn is_sound(self) -> bool {
         self == Self::Completed || !self.causes().is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn ended(code: i64, reason: &str) -> Value {
+        json!({"terminated": {"exitCode": code, "reason": reason}})
+    }
+
+    fn failed_pod(main: &Value, side: &Value) -> Value {
+        let statuses = json!([{"name": MAIN, "state": main}, {"name": "side", "state": side}]);
+        json!({"status": {"phase": "Failed", "containerStatuses": statuses}})
+    }
+
+    fn deleted(mut pod: Value) -> Value {
+        pod["metadata"] = json!({"deletionTimestamp": "2026-01-01T00:00:00Z"});
+        pod
+    }
+
+    #[test]
+    fn a_stop_breaks_a_promise_unless_the_pod_was_deleted() {
+        let cases = [
+            (ended(128, "StartError"), Outcome::FailedBecauseOfSidecar),
+            (ended(SIGNALLED, "Error"), Outcome::MainWasStopped),
+        ];
+        for (main, broken) in cases {
+            let pod = failed_pod(&main, &ended(1, "Error"));
+            assert_eq!(Outcome::of(&pod), broken);
+            assert!(!broken.is_sound());
+            assert_eq!(Outcome::of(&deleted(pod)), Outcome::SparePodDeleted);
+        }
+    }
+
+    #[test]
+    fn a_deletion_excuses_no_container_that_ran_bare_or_early() {
+        let cases = [
+            (NO_IDENTITY, Outcome::RanWithoutIdentity),
+            (BEFORE_SIDECAR, Outcome::StartedBeforeSidecar),
+        ];
+        for (code, broken) in cases {
+            let pod = failed_pod(&ended(code, "Error"), &ended(1, "Error"));
+            assert_eq!(Outcome::of(&deleted(pod)), broken);
+        }
+    }
+
+    #[test]
+    fn only_a_killed_control_plane_explains_a_spare_pod() {
+        let spare = Outcome::SparePodDeleted;
+        assert!(spare.given(&[Fault::ControlPlaneKilled]).is_sound());
+        assert!(!spare.given(&[Fault::ContainerdKilled]).is_sound());
     }
 }
