@@ -126,6 +126,12 @@ pub struct Selection {
 }
 
 impl Selection {
+    /// A filter that names a module rules out the others, whose programs then need not be built.
+    fn may_run(&self, module: &str) -> bool {
+        let may_match = |filter: &String| !filter.contains("::") || filter.starts_with(module);
+        self.filters.is_empty() || self.filters.iter().any(may_match)
+    }
+
     /// The same, with these filters if it has none.
     pub fn or_filters(&self, filters: &[&str]) -> Self {
         let mut selection = self.clone();
@@ -334,7 +340,7 @@ pub fn run(choice: &Choice) -> Result<()> {
             .variables
             .push(("BOOKEND_INSTALLED", build::installs()?.into()));
     }
-    if choice.has("services") {
+    if choice.has("services") && choice.selection.may_run("other_builds::") {
         runner
             .variables
             .push(("BOOKEND_OTHER_BUILDS", build::other_builds()?.into()));
