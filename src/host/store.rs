@@ -142,15 +142,27 @@ impl Folder {
         self.path.join(format!("{name}.json"))
     }
 
-    /// Reads a record. A damaged one is set aside, for its owner to rebuild.
-    pub fn load<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+    /// Reads a record, which is `None` only if there is none. A damaged one is set aside, for its owner to rebuild.
+    pub(crate) fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let path = self.record_path(name);
-        let record = parse(&fs::read(&path).ok()?);
+        let json = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            json => json.with_context(|| format!("cannot read {}", path.display()))?,
+        };
+        let record = parse(&json);
         if record.is_none() {
             let kept = fs::rename(&path, path.with_extension("damaged")).is_ok();
             tracing::warn!(file = %path.display(), kept, "a state file is damaged; rebuilding it");
         }
-        record
+        Ok(record)
+    }
+
+    /// Like `read`, for a record that it costs nothing to do without.
+    pub fn load<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        self.read(name).unwrap_or_else(|error| {
+            tracing::warn!(reason = format!("{error:#}"), "doing without a state file");
+            None
+        })
     }
 
     /// The records that are of this type, with their names.
@@ -278,6 +290,16 @@ mod tests {
             fs::metadata(root.path()).unwrap().permissions().mode() & 0o777,
             0o700
         );
+    }
+
+    #[test]
+    fn a_record_that_cannot_be_read_is_not_absent() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = Store::open(root.path()).unwrap().folder("a-1").unwrap();
+        fs::create_dir_all(folder.path.join("unreadable.json")).unwrap();
+        assert_eq!(folder.read::<u8>("absent").unwrap(), None);
+        let error = folder.read::<u8>("unreadable").unwrap_err().to_string();
+        assert!(error.contains("unreadable.json"), "{error}");
     }
 
     #[test]
