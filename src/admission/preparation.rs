@@ -173,6 +173,18 @@ impl Preparation {
         answer.filter(|answer| answer.question == *question && now < answer.until)
     }
 
+    /// Passes the question on to the keeper, unless it has been answered.
+    pub(crate) fn ask(&self, question: &Question, now: Moment) {
+        if self.has_to_ask(question, now) {
+            self.questions.push(question.clone());
+        }
+    }
+
+    /// The container has been given its answer, which serves no other start.
+    pub(crate) fn note_creation(&mut self, container: &str) {
+        self.answers.remove(container);
+    }
+
     /// Whether this start needs an answer from the keeper, and there is none.
     pub(crate) fn has_to_ask(&self, question: &Question, now: Moment) -> bool {
         let grant = self

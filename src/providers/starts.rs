@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::plan::Injection;
-use crate::model::pod::Pairs;
+use crate::model::pod::{Pairs, is_reference};
 use crate::model::time::Moment;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -18,6 +18,17 @@ pub(crate) struct Question {
 }
 
 impl Question {
+    /// Of two variables with one name, the last counts.
+    pub(crate) fn about(
+        container: &str,
+        restart_count: u32,
+        variables: impl Iterator<Item = (String, String)>,
+    ) -> Self {
+        let mut references: Pairs = variables.collect();
+        references.retain(|_, value| is_reference(value));
+        Self::new(container, restart_count, references)
+    }
+
     pub(crate) fn new(container: &str, restart_count: u32, references: Pairs) -> Self {
         Self {
             container: container.into(),
