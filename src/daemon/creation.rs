@@ -12,7 +12,6 @@ use crate::admission::preparation::Preparation;
 use crate::admission::{Cause, ProviderState, Request, Verdict, admit, first_in_line};
 use crate::clients::nri::{Adjustment, Container, Sandbox};
 use crate::model::config::Mode;
-use crate::model::pod::{Pairs, is_reference};
 use crate::model::time::Moment;
 use crate::providers::starts::Question;
 
@@ -33,9 +32,11 @@ pub(super) struct Creation<'a> {
 }
 
 fn question_about(container: &Container) -> Question {
-    let mut references: Pairs = container.variables().collect();
-    references.retain(|_, value| is_reference(value));
-    Question::new(&container.name, restart_count(container), references)
+    Question::about(
+        &container.name,
+        restart_count(container),
+        container.variables(),
+    )
 }
 
 /// What became of the container.
@@ -147,9 +148,7 @@ impl Creation<'_> {
 
     pub(super) fn ask_keepers(&self) {
         for preparation in self.entry.state.borrow().preparations.values() {
-            if preparation.has_to_ask(&self.question, Moment::now()) {
-                preparation.questions.push(self.question.clone());
-            }
+            preparation.ask(&self.question, Moment::now());
         }
     }
 
@@ -198,6 +197,9 @@ impl Creation<'_> {
                     given: Given::of(&adjustment.annotations),
                 };
                 state.forget_refusal(name);
+                for preparation in state.preparations.values_mut() {
+                    preparation.note_creation(name);
+                }
                 state.running.insert(self.container.id.clone(), started);
                 // Spare room would be kept for the pod's life.
                 state.running.shrink_to_fit();

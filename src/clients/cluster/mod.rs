@@ -7,6 +7,7 @@ mod call;
 mod credentials;
 mod exec;
 mod kubeconfig;
+mod token_refusal;
 mod transport;
 pub(crate) mod watch;
 
@@ -221,14 +222,8 @@ impl Cluster {
             "token",
         ];
         let answer = self.post(&path, &request).await.map_err(|error| {
-            let about_audience = is_forbidden(&error) && error.to_string().contains("audience");
-            error.context(match about_audience {
-                true => audience_rule(audience),
-                false => format!(
-                    "cannot get a token for the ServiceAccount {}/{account}",
-                    meta.namespace
-                ),
-            })
+            let why = token_refusal::explain(&error, pod, audience);
+            error.context(why)
         })?;
         let status = &answer["status"];
         let token = status["token"].as_str().zip(
