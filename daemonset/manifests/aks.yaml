@@ -12,7 +12,7 @@ metadata:
   namespace: bookend
   labels:
     app.kubernetes.io/name: bookend
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 # Source: bookend/templates/configmap.yaml
 apiVersion: v1
@@ -22,7 +22,7 @@ metadata:
   namespace: bookend
   labels:
     app.kubernetes.io/name: bookend
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 data:
   config.yaml: |
     aws:
@@ -44,7 +44,7 @@ metadata:
   name: bookend-audiences
   labels:
     app.kubernetes.io/name: bookend
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - apiGroups: [""]
     verbs: [request-serviceaccounts-token-audience]
@@ -58,7 +58,7 @@ metadata:
   name: bookend-read-accounts
   labels:
     app.kubernetes.io/name: bookend
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - {apiGroups: [""], resources: [serviceaccounts], verbs: [get]}
 ---
@@ -69,7 +69,7 @@ metadata:
   name: bookend-audiences
   labels:
     app.kubernetes.io/name: bookend
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bookend-audiences}
 subjects:
   - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:nodes"}
@@ -81,7 +81,7 @@ metadata:
   name: bookend-read-accounts
   labels:
     app.kubernetes.io/name: bookend
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bookend-read-accounts}
 subjects:
   - {kind: ServiceAccount, name: bookend, namespace: bookend}
@@ -95,7 +95,7 @@ metadata:
   namespace: bookend
   labels:
     app.kubernetes.io/name: bookend
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selector:
     matchLabels:
@@ -109,7 +109,7 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: bookend
-        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/version: "0.2.0"
         bookend.dev/daemon: "true"
       annotations:
         bookend.dev/tolerate-missing-gate: "true"
@@ -143,7 +143,7 @@ spec:
       terminationGracePeriodSeconds: 180
       containers:
         - name: bookend
-          image: "bookend:0.1.0"
+          image: "bookend:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - run
