@@ -64,3 +64,26 @@ async fn a_refusal_keeps_its_code_and_message() {
     assert!(is_forbidden(&error));
     assert_eq!(error.to_string(), "the API server said 403: not yours");
 }
+
+#[tokio::test]
+async fn no_list_is_older_than_what_the_watch_has_shown() {
+    let folder = tempfile::tempdir().unwrap();
+    let answers = &[
+        "HTTP/1.0 200 OK\r\n\r\n{\"metadata\": {\"resourceVersion\": \"5\"}}",
+        "HTTP/1.0 200 OK\r\n\r\n{\"type\": \"ADDED\", \"object\": {\"metadata\": {\"resourceVersion\": \"9\"}}}\n\
+         {\"type\": \"ERROR\", \"object\": {\"status\": \"Failure\", \"code\": 410}}\n",
+        "HTTP/1.0 410 Gone\r\n\r\n{\"code\": 410}",
+        "HTTP/1.0 200 OK\r\n\r\n{\"metadata\": {\"resourceVersion\": \"3\"}}",
+    ];
+    let (cluster, server) = serve(folder.path(), answers);
+    let requests = tokio::select! {
+        () = cluster.watch(drop) => panic!("the watch has ended"),
+        requests = tokio::task::spawn_blocking(|| server.join().unwrap()) => requests.unwrap(),
+    };
+    assert!(requests[0].contains("resourceVersion=0"), "{requests:?}");
+    assert!(
+        requests[2].contains("resourceVersion=9&resourceVersionMatch=NotOlderThan"),
+        "{requests:?}"
+    );
+    assert!(!requests[3].contains("resourceVersion"), "{requests:?}");
+}

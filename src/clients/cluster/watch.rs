@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use futures_util::StreamExt;
 use hyper::StatusCode;
-use kube::api::{ListParams, WatchEvent, WatchParams};
+use kube::api::{ListParams, VersionMatch, WatchEvent, WatchParams};
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -32,6 +32,26 @@ pub enum Change {
     Health(Result<(), String>),
 }
 
+/// How far the watch has come. No list that follows may be older than that.
+enum Position {
+    Start,
+    At(String),
+    /// The API server cannot watch from this version, so it takes a new list.
+    Expired(String),
+    /// It cannot list from that version either, as after a restore of etcd. Only the newest list will do.
+    Lost,
+}
+
+impl Position {
+    fn fall_back(&mut self) {
+        *self = match std::mem::replace(self, Self::Lost) {
+            Self::Start => Self::Start,
+            Self::At(version) => Self::Expired(version),
+            Self::Expired(_) | Self::Lost => Self::Lost,
+        };
+    }
+}
+
 #[derive(Deserialize)]
 struct List<'a> {
     metadata: Meta,
@@ -46,9 +66,20 @@ impl Cluster {
 
     /// This node's pods, and the version to watch from.
     pub async fn list(&self) -> Result<(Vec<Pod>, String)> {
-        // Any version is served from the API server's cache, so a whole cluster's restart does not reach etcd. It may
-        // be a little old: the watch makes up for that, and no pod is cleared away while the runtime still runs it.
-        let parameters = ListParams::default().fields(&self.own_pods()).match_any();
+        self.list_from(&Position::Start).await
+    }
+
+    async fn list_from(&self, position: &Position) -> Result<(Vec<Pod>, String)> {
+        let parameters = ListParams::default().fields(&self.own_pods());
+        let parameters = match position {
+            // Any version is served from the API server's cache, so a whole cluster's restart does not reach etcd. It
+            // may be a little old: the watch makes up for that, and a pod's absence from a list ends none of its work.
+            Position::Start => parameters.match_any(),
+            Position::At(version) | Position::Expired(version) => {
+                parameters.at(version).matching(VersionMatch::NotOlderThan)
+            }
+            Position::Lost => parameters,
+        };
         let body = self
             .send(
                 kube::core::Request::new(PODS).list(&parameters)?,
@@ -68,16 +99,16 @@ impl Cluster {
     /// Reports changes for ever, through outages.
     pub async fn watch(&self, mut report: impl FnMut(Change)) {
         let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(8));
-        let mut version = None;
+        let mut position = Position::Start;
         loop {
             let began = Instant::now();
-            if let Err(error) = self.follow(&mut version, &mut report).await {
+            if let Err(error) = self.follow(&mut position, &mut report).await {
                 // The version is too old, or newer than this API server has.
                 if matches!(
                     refused_with(&error),
                     Some(StatusCode::GONE | StatusCode::GATEWAY_TIMEOUT)
                 ) {
-                    version = None;
+                    position.fall_back();
                 }
                 report(Change::Health(Err(format!("{error:#}"))));
             }
@@ -91,17 +122,14 @@ impl Cluster {
         }
     }
 
-    async fn follow(
-        &self,
-        version: &mut Option<String>,
-        report: &mut impl FnMut(Change),
-    ) -> Result<()> {
-        let from = match version {
-            Some(version) => version.clone(),
-            None => {
-                let (pods, listed) = self.list().await?;
+    async fn follow(&self, position: &mut Position, report: &mut impl FnMut(Change)) -> Result<()> {
+        let from = match position {
+            Position::At(version) => version.clone(),
+            _ => {
+                let (pods, listed) = self.list_from(position).await?;
                 report(Change::All(pods));
-                version.insert(listed).clone()
+                *position = Position::At(listed.clone());
+                listed
             }
         };
         let seconds = fastrand::u32(WATCH_SECONDS);
@@ -130,18 +158,17 @@ impl Cluster {
                 }
                 WatchEvent::Deleted(object) => (object, Change::Deleted),
                 WatchEvent::Bookmark(bookmark) => {
-                    *version = Some(bookmark.metadata.resource_version);
+                    *position = Position::At(bookmark.metadata.resource_version);
                     continue;
                 }
                 // As a rule, the version has become too old.
                 WatchEvent::Error(_) => {
-                    *version = None;
+                    position.fall_back();
                     return Ok(());
                 }
             };
-            *version = object["metadata"]["resourceVersion"]
-                .as_str()
-                .map(str::to_owned);
+            let version = object["metadata"]["resourceVersion"].as_str();
+            *position = version.map_or(Position::Lost, |version| Position::At(version.into()));
             if let Some(pod) = read_pod(&object.to_string()) {
                 report(change(pod));
             }
