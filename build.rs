@@ -2,17 +2,20 @@
 //! It needs no `protoc`.
 
 /// These can hold a container's environment or command, or a registry's password. With no `Debug`, they cannot be logged by accident.
-const WITH_SECRETS: [&str; 14] = [
+const WITH_SECRETS: [&str; 17] = [
     ".nri.Request",
     ".nri.Response",
     ".nri.SynchronizeRequest",
     ".nri.Subject",
+    ".nri.EncodedSubject",
     ".nri.StateChange",
     ".nri.CreateContainerResponse",
     ".nri.Sandbox",
     ".nri.Container",
     ".nri.Adjustment",
     ".nri.Variable",
+    ".cri.ListWholeSandboxesResponse",
+    ".cri.WholeSandbox",
     ".cri.ContainerStatusResponse",
     ".cri.RuntimeStatusResponse",
     ".cri.ExecSyncRequest",
@@ -31,7 +34,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     prost_build::Config::new()
         .btree_map(["."])
         // So that a large Synchronize is not copied.
-        .bytes([".nri.Request.payload"])
+        .bytes([".nri.Request.payload", ".nri.EncodedSubject.container"])
         .skip_debug(WITH_SECRETS)
         .compile_fds(descriptors)?;
     keep_from_being_copy()

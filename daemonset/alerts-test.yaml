@@ -11,9 +11,11 @@ tests:
       - {series: 'bookend_start_waits_total{namespace="a",outcome="failed"}', values: _x30 1x10}
       - {series: bookend_gate_dead, values: 0x10 1x5 0x5 1x20}
       - {series: bookend_node_setup_failed, values: 0x10 1x5 0x5 1x20}
+      - {series: bookend_registration_would_fail, values: 0x10 1x5 0x5 1x20}
+      - {series: bookend_config_valid, values: 1x10 0x5 1x5 0x20}
       - {series: bookend_ready, values: 1x10 0x5 1x5 0x20}
     promql_expr_test:
       - {eval_time: 20m, expr: 'count(ALERTS{alertstate="firing"})', exp_samples: []}
       - eval_time: 40m
         expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
-        exp_samples: [{labels: "{}", value: 8}]
+        exp_samples: [{labels: "{}", value: 10}]

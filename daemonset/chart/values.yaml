@@ -28,6 +28,11 @@ config:
   sidecars:
     enabled: true
     # `waitForSidecars: true` holds every pod's main containers until its sidecars are ready. Without it, a pod can ask.
+  # Refuses containers that are large enough to keep plugins from registering; see docs/registering.md.
+  # nri: {maxContainerSize: 440Ki}
+
+# Before an install or an upgrade, a Job has Bookend check `config`. Turn it off to install into a cluster with no nodes.
+checkConfig: true
 
 # Grants the capabilities for Azure's metadata endpoint. Without them, pods that ask for it are refused.
 metadataEndpoint: true

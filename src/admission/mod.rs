@@ -8,6 +8,7 @@ pub(crate) mod hold;
 pub(crate) mod policy;
 mod policy_v1;
 pub(crate) mod preparation;
+pub(crate) mod size;
 
 use std::time::Duration;
 

@@ -44,7 +44,7 @@ pub(super) async fn run(arguments: &Arguments) -> Result<bool> {
 
 #[cfg(node)]
 async fn on_this_node(arguments: &super::node::NodeArguments) -> Result<bool> {
-    use crate::tools::doctor::{Node, examine};
+    use crate::tools::doctor::{Node, examine, warning};
 
     let node = Node {
         name: &arguments.node_name()?,
@@ -63,5 +63,8 @@ async fn on_this_node(arguments: &super::node::NodeArguments) -> Result<bool> {
         }
     };
     examine(&node, print).await?;
+    if let Some(warning) = warning(&node).await {
+        println!("WARN  version: {warning}");
+    }
     Ok(all_passed)
 }

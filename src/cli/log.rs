@@ -122,6 +122,10 @@ pub(super) fn start(arguments: &Arguments) -> Result<Log> {
             .with(lines.json().flatten_event(true).with_span_list(false))
             .try_init()?,
     }
+    // A panic that the daemon outlives would otherwise be missing from the log file, and would not be JSON.
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!(reason = %panic, "panicked");
+    }));
     Ok(Log(queue))
 }
 

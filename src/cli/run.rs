@@ -10,7 +10,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use super::log;
 use super::node::NodeArguments;
 use crate::daemon;
-use crate::model::config;
+use crate::host::config_file;
+use crate::host::gate_folder::GateFolder;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -29,8 +30,8 @@ pub(super) struct Arguments {
 pub(super) fn run(arguments: Arguments) -> Result<()> {
     crate::host::memory::configure();
     let node = arguments.node;
-    // The daemon reports any slip when it first looks at the file again.
-    let config = config::load_tolerantly(node.config.as_deref())?.config;
+    // The daemon reports any mistake when it first looks at the file again.
+    let config = config_file::load_or_last_good(node.config.as_deref(), &GateFolder::on_node())?;
     let cluster = node.cluster()?;
     let _log = log::start(&arguments.log)?;
     // Each pod's metadata endpoint may hold connections, and the usual soft limit is 1024.
@@ -46,7 +47,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         metrics_address: arguments.metrics_address,
         probe_socket: arguments.probe_socket,
     };
-    // Two workers, however large the node: the work is light, and each thread costs memory.
+    // Two workers, however large the node: the work is light, and each thread costs memory. NRI has its own.
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .max_blocking_threads(16)

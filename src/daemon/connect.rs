@@ -4,15 +4,19 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{Context, Result, bail};
 use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep};
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::LiveConfig;
+use super::forecast::Forecaster;
 use super::health::Health;
 use super::plugin::Handler;
 use super::quiet::QuietMoment;
 use super::role::{Phase, Role};
+use crate::clients::nri::split::NodeState;
 use crate::clients::nri::{self, NRI_REMEDY};
 use crate::model::time::Backoff;
 
@@ -20,58 +24,121 @@ use crate::model::time::Backoff;
 const FIRST_LIST_WAIT: Duration = Duration::from_secs(2);
 /// After a connection that has lasted this long, the next is dialled at once.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
+/// The first and the longest pause after a failed registration, each of which holds up the node for a moment.
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+/// How one try at connecting ended, and why.
+enum End {
+    /// The runtime was not asked to register us, so another try costs it nothing.
+    NotDialled(String),
+    NotRegistered(String),
+    Lost(String),
+}
 
 pub(super) struct Connection {
     pub socket: PathBuf,
     pub handler: Handler,
     pub quiet_moment: QuietMoment,
+    pub forecaster: Arc<Forecaster>,
     pub config: LiveConfig,
     pub health: Arc<Health>,
     pub role: Arc<Role>,
 }
 
 impl Connection {
-    pub(super) async fn keep(self) {
+    /// On a thread where no pod's work runs, since an answer that is 2 s late lets containers start bare.
+    /// Dropping the guard hangs up.
+    pub(super) fn keep_on_own_thread(self) -> Result<DropGuard> {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        let cancellation = CancellationToken::new();
+        let work = cancellation.clone().run_until_cancelled_owned(self.keep());
+        std::thread::Builder::new()
+            .name("nri".into())
+            .spawn(move || runtime.block_on(work))
+            .context("cannot start a thread for NRI")?;
+        Ok(cancellation.drop_guard())
+    }
+
+    async fn keep(self) {
         let this = Arc::new(self);
         let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
+        let mut after_failure = Backoff::new(PAUSE_AFTER_FAILURE, LONGEST_PAUSE);
         let mut last_reason = String::new();
         loop {
             let began = Instant::now();
             // In a task of its own, so that a panic in a handler costs one connection.
-            let reason = match AbortOnDropHandle::new(tokio::spawn(this.clone().serve_once())).await
-            {
-                Ok(error) => format!("{error:#}"),
-                Err(panic) => panic.to_string(),
-            };
-            let was_connected = this.health.nri.send_replace(Err(reason.clone())).is_ok();
+            let served = AbortOnDropHandle::new(tokio::spawn(this.clone().serve_once())).await;
+            let end = served.unwrap_or_else(|panic| this.end_of_session(panic.to_string()));
+            let (End::NotDialled(reason) | End::NotRegistered(reason) | End::Lost(reason)) = &end;
+            this.say(reason.clone());
             this.role.set_connected(false);
-            if was_connected || reason != last_reason {
-                tracing::error!(reason, "not connected to NRI, so nothing can be injected");
+            let was_connected = matches!(end, End::Lost(_));
+            if was_connected || *reason != last_reason {
+                tracing::error!(
+                    reason,
+                    was_connected,
+                    "not connected to NRI, so nothing can be injected"
+                );
             }
-            last_reason = reason;
+            last_reason = reason.clone();
             if began.elapsed() > STABLE_AFTER {
                 backoff.reset();
             }
-            backoff.wait().await;
+            match end {
+                End::NotRegistered(_) => after_failure.wait().await,
+                End::NotDialled(_) => backoff.wait().await,
+                End::Lost(_) => {
+                    after_failure.reset();
+                    backoff.wait().await;
+                }
+            }
         }
     }
 
-    /// Gives the reason why the connection ended, or never began.
-    async fn serve_once(self: Arc<Self>) -> anyhow::Error {
-        if self.socket.exists() {
-            let began = Instant::now();
-            self.wait_for_first_list(began).await;
-            self.wait_for_quiet_moment(began).await;
+    async fn serve_once(self: Arc<Self>) -> End {
+        let socket = match self.dial().await {
+            Ok(socket) => socket,
+            Err(error) => return End::NotDialled(format!("{error:#}")),
+        };
+        self.say("registering".into());
+        let error = nri::serve(socket, &self.handler).await;
+        self.end_of_session(format!("{error:#}"))
+    }
+
+    fn end_of_session(&self, reason: String) -> End {
+        if self.health.is_connected() {
+            return End::Lost(reason);
         }
-        match UnixStream::connect(&self.socket).await {
-            Ok(socket) => {
-                self.say("registering".into());
-                nri::serve(socket, &self.handler).await
-            }
-            Err(error) => {
-                let path = self.socket.display();
-                anyhow::anyhow!("cannot connect to the NRI socket {path}: {error} ({NRI_REMEDY})")
-            }
+        let next = self.health.next_registration.lock().clone();
+        End::NotRegistered(match next.and_then(|next| next.problem) {
+            Some(problem) => format!("{reason}; {problem}"),
+            None => reason,
+        })
+    }
+
+    async fn dial(&self) -> Result<UnixStream> {
+        let path = self.socket.display();
+        if !self.socket.exists() {
+            bail!("cannot connect to the NRI socket {path}: there is none ({NRI_REMEDY})");
+        }
+        let began = Instant::now();
+        self.wait_for_first_list(began).await;
+        self.wait_for_quiet_moment(began).await;
+        self.handler.expect(self.state_that_can_be_sent().await?);
+        let socket = UnixStream::connect(&self.socket).await;
+        socket.map_err(|error| {
+            anyhow::anyhow!("cannot connect to the NRI socket {path}: {error} ({NRI_REMEDY})")
+        })
+    }
+
+    async fn state_that_can_be_sent(&self) -> Result<NodeState> {
+        let (state, forecast) = self.forecaster.measure().await?;
+        match forecast.problem(&state) {
+            Some(problem) if !forecast.is_worth_trying() => bail!(problem),
+            _ => Ok(state),
         }
     }
 

@@ -12,6 +12,7 @@ use crate::admission::preparation::Preparation;
 use crate::admission::{Cause, ProviderState, Request, Verdict, admit, first_in_line};
 use crate::clients::nri::{Adjustment, Container, Sandbox};
 use crate::model::config::Mode;
+use crate::model::size_limits::REFUSED_BYTES;
 use crate::model::time::Moment;
 use crate::providers::starts::Question;
 
@@ -29,6 +30,8 @@ pub(super) struct Creation<'a> {
     /// Stands in for a provider whose task has not begun.
     pub not_begun: Preparation,
     pub question: Question,
+    /// `nri.maxContainerSize`.
+    pub size_limit: Option<usize>,
 }
 
 fn question_about(container: &Container) -> Question {
@@ -68,7 +71,8 @@ impl<'a> Creation<'a> {
         entry: &'a Entry,
         state: &State,
     ) -> Self {
-        let policy = Policy::of(&tasks.config());
+        let config = tasks.config();
+        let policy = Policy::of(&config);
         let has_spec = entry.pod().is_some();
         // Where we have the pod's spec, the plan is what says whether a webhook has served it.
         let name_only = Container {
@@ -114,6 +118,7 @@ impl<'a> Creation<'a> {
             outage: None,
             not_begun: Preparation::default(),
             question: question_about(container),
+            size_limit: config.nri.max_container_size,
         }
     }
 }
@@ -206,16 +211,23 @@ impl Creation<'_> {
             }
             Err(why) => {
                 state.last_problem = Some(format!("{name} was refused: {why}"));
-                let refused = Refused {
-                    sandbox: self.pod.clone(),
-                    container: self.container.clone(),
-                };
-                state.last_tries.insert(name.clone(), Box::new(refused));
+                self.remember_last_try(state);
                 state.first_refusal.get_or_insert_with(Instant::now);
                 if self.is_first_start() && !state.refused.contains(name) {
                     state.refused.push(name.clone());
                 }
             }
+        }
+    }
+
+    /// Past the pod's budget, a container is not remembered, and so starts at kubelet's own next try.
+    fn remember_last_try(&self, state: &mut State) {
+        let refused = Refused::new(self.pod, self.container);
+        state.last_tries.remove(&self.container.name);
+        let held: usize = state.last_tries.values().map(|other| other.bytes()).sum();
+        if held + refused.bytes() <= REFUSED_BYTES {
+            let name = self.container.name.clone();
+            state.last_tries.insert(name, Box::new(refused));
         }
     }
 

@@ -5,16 +5,46 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::LiveConfig;
+use super::health::Health;
 use crate::admission::policy::{Daemon, Policy};
 use crate::host;
+use crate::host::files;
 use crate::host::gate_folder::{FOLDER, GateFolder};
 use crate::model::status::GateState;
 
 const CHECK_PERIOD: Duration = Duration::from_secs(5);
 /// A daemon that runs this long after an uninstall switched the gate off belongs to a new install.
 const UNINSTALL_IS_OVER: Duration = Duration::from_secs(900);
+/// A gate that containerd kept dying with is left aside for at least this long.
+const TIME_ASIDE: Duration = Duration::from_secs(600);
 
-pub(super) async fn keep(mut configs: LiveConfig, status_socket: PathBuf) -> Infallible {
+/// Lets such a gate try again, once the daemon's own registration has shown that the cause has gone.
+fn readmit_gate(gate: &GateFolder, health: &Health) {
+    let next = health.next_registration.lock().clone();
+    let is_safe = health.is_connected() && next.is_some_and(|next| next.problem.is_none());
+    let has_waited = files::is_older_than(&gate.registrations_record(), TIME_ASIDE);
+    if is_safe && has_waited && gate.registrations().has_been_fatal() {
+        tracing::info!("letting the gate register again");
+        // A failure shows as a gate that still stands aside.
+        let _ = gate.forget_registrations();
+    }
+}
+
+fn report_dead_gate(gate: &GateFolder) {
+    match gate.aside() {
+        Some(reason) => tracing::error!(reason, "the gate stands aside"),
+        None => tracing::error!(
+            "the gate is installed but not running; unless its supervisor brings it back, \
+             `bookend node-setup --gate` does, by a restart of containerd"
+        ),
+    }
+}
+
+pub(super) async fn keep(
+    mut configs: LiveConfig,
+    status_socket: PathBuf,
+    health: &Health,
+) -> Infallible {
     let gate = GateFolder::on_node();
     let mut saved = None;
     let mut has_warned = false;
@@ -39,12 +69,10 @@ pub(super) async fn keep(mut configs: LiveConfig, status_socket: PathBuf) -> Inf
         }
         // A failure shows as a gate that is still off.
         let _ = gate.reinstate(UNINSTALL_IS_OVER);
+        readmit_gate(&gate, health);
         let state = gate.state();
         if state == GateState::Dead && last_state != GateState::Dead {
-            tracing::error!(
-                "the gate is installed but not running; unless its supervisor brings it back, \
-                 `bookend node-setup --gate` does, by a restart of containerd"
-            );
+            report_dead_gate(&gate);
         }
         last_state = state;
         let _ = tokio::time::timeout(CHECK_PERIOD, configs.changed()).await;

@@ -3,6 +3,8 @@
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use crate::model::status::NextRegistration;
+
 /// What there is to say about something, whether it works or not.
 pub(super) type Condition = Result<String, String>;
 
@@ -11,6 +13,7 @@ pub(super) struct Health {
     api_server: Mutex<Condition>,
     /// What is wrong with the configuration file.
     pub config_problem: Mutex<Option<String>>,
+    pub next_registration: Mutex<Option<NextRegistration>>,
 }
 
 impl Default for Health {
@@ -19,6 +22,7 @@ impl Default for Health {
             nri: watch::Sender::new(Err("connecting".into())),
             api_server: Mutex::new(Ok("connecting".into())),
             config_problem: Mutex::default(),
+            next_registration: Mutex::default(),
         }
     }
 }

@@ -248,12 +248,24 @@ fn register_node_gauges(registry: &mut Registry, status: &Status) {
             status.gate == GateState::Dead,
         ),
         (
+            "gate_standing_aside",
+            "Whether the gate does not register, because that would fail or crash containerd",
+            status.gate_aside.is_some(),
+        ),
+        (
             "node_setup_failed",
             "Whether the chart's node-setup has failed on this node",
             status.node_setup_failure.is_some(),
         ),
     ] {
         gauge(name, help, is_so.into());
+    }
+    if let Some(next) = &status.next_registration {
+        let help = "Whether the node's pods are too large for the next registration with NRI";
+        let would_fail = next.problem.is_some();
+        gauge("registration_would_fail", help, would_fail.into());
+        let help = "Bytes that NRI would send at the next registration";
+        gauge("registration_bytes", help, next.bytes);
     }
     let tasks = tokio::runtime::Handle::current()
         .metrics()

@@ -11,6 +11,7 @@ mod bare;
 mod connect;
 mod creation;
 mod exits;
+mod forecast;
 mod gate_policy;
 mod health;
 mod http;
@@ -37,6 +38,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 use self::connect::Connection;
+use self::forecast::Forecaster;
 use self::health::Health;
 use self::http::Server;
 use self::metrics::Metrics;
@@ -96,6 +98,7 @@ pub async fn run(options: Options, config: Config, cluster: Cluster) -> Result<(
         services,
         metrics.clone(),
     );
+    let forecaster = Arc::new(Forecaster::new(cri.clone(), health.clone()));
     let quiet_moment = QuietMoment {
         pods: pods.clone(),
         cri,
@@ -115,6 +118,7 @@ pub async fn run(options: Options, config: Config, cluster: Cluster) -> Result<(
         socket: options.nri_socket,
         handler: Handler::new(tasks.clone(), health.clone()),
         quiet_moment,
+        forecaster: forecaster.clone(),
         config: config.clone(),
         health: health.clone(),
         role: role.clone(),
@@ -123,7 +127,7 @@ pub async fn run(options: Options, config: Config, cluster: Cluster) -> Result<(
     if let Some(path) = &options.probe_socket {
         tokio::spawn(server.clone().on_socket(http::bind(path)?));
     }
-    let connection = tokio::spawn(connection.keep());
+    let connection = connection.keep_on_own_thread()?;
     // All of this is for the one daemon on the node that acts.
     let act = async {
         role.acquire()
@@ -136,7 +140,8 @@ pub async fn run(options: Options, config: Config, cluster: Cluster) -> Result<(
         tokio::select! {
             never = server.clone().on_socket(http::bind(&status_socket)?) => match never {},
             never = server.clone().on_port(options.metrics_address) => match never {},
-            never = gate_policy::keep(config.clone(), status_socket.clone()) => match never {},
+            never = gate_policy::keep(config.clone(), status_socket.clone(), &health) => match never {},
+            never = forecaster.keep_current() => match never {},
             never = tasks.reconcile(&health) => match never {},
         }
     };
@@ -149,7 +154,7 @@ pub async fn run(options: Options, config: Config, cluster: Cluster) -> Result<(
         _ = interrupt.recv() => {}
     }
     hand_over(&tasks, &role).await;
-    connection.abort();
+    drop(connection);
     tracing::info!("stopped");
     Ok(())
 }

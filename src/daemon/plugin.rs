@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use prost::Message;
 use tokio::time::{Instant, timeout_at};
 
 use super::creation::{Creation, Decision};
@@ -14,7 +15,9 @@ use super::role::Phase;
 use super::tasks::Tasks;
 use super::verdicts;
 use crate::admission::given::{Given, SEEN};
-use crate::admission::policy;
+use crate::admission::size::Size;
+use crate::admission::{Admission, Verdict, policy};
+use crate::clients::nri::split::NodeState;
 use crate::clients::nri::{self, Adjustment, Container, Event, Sandbox};
 use crate::model::bucket::{Bucket, Rate};
 use crate::model::sandbox::Network;
@@ -29,6 +32,8 @@ pub(super) struct Handler {
     tasks: Arc<Tasks>,
     health: Arc<Health>,
     wait_budget: Mutex<Bucket>,
+    /// The node, as it was measured for the registration that is about to begin.
+    expected: Mutex<NodeState>,
 }
 
 fn started(container: &Container) -> Started {
@@ -44,7 +49,12 @@ impl Handler {
             tasks,
             health,
             wait_budget: Mutex::new(Bucket::with_rate(WAIT_BUDGET)),
+            expected: Mutex::default(),
         }
+    }
+
+    pub(super) fn expect(&self, state: NodeState) {
+        *self.expected.lock() = state;
     }
 
     /// The pod's entry, with a task on it that knows the sandbox.
@@ -87,17 +97,46 @@ impl Handler {
     fn decide(&self, creation: &Creation<'_>) -> Decision {
         let name = &creation.container.name;
         let state = creation.entry.state.borrow();
-        let verdict = creation.verdict(&state);
-        verdicts::record(&verdict, creation.pod, name, &self.tasks.metrics);
         let pod = creation.entry.pod().unwrap_or_default();
         let termination_log = pod
             .container(name)
             .map_or("", |container| &container.termination_message_path);
-        let answer = match self.tasks.store.folder(&creation.pod.uid) {
-            Ok(folder) => verdicts::answer(&verdict, &folder.path, termination_log),
+        let answer_to = |verdict: &Verdict<'_>| match self.tasks.store.folder(&creation.pod.uid) {
+            Ok(folder) => verdicts::answer(verdict, &folder.path, termination_log),
             Err(error) => Err(error.to_string()),
         };
+        let mut verdict = creation.verdict(&state);
+        let mut answer = answer_to(&verdict);
+        if let Ok(adjustment) = &answer {
+            let size = Size {
+                own: creation.container.bytes(),
+                added: adjustment.encoded_len(),
+            };
+            verdict = size.judge(verdict, creation.mode, creation.size_limit);
+        }
+        if matches!(verdict, Verdict::Refuse(_)) {
+            answer = answer_to(&verdict);
+        }
+        verdicts::record(&verdict, creation.pod, name, &self.tasks.metrics);
         Decision::new(&verdict, answer)
+    }
+
+    /// As with the webhooks, an ephemeral container gets nothing. It may be there to find out why the pod waits.
+    fn admit_ephemeral(&self, pod: &Sandbox, container: &Container) -> Result<Adjustment, String> {
+        let config = self.tasks.config();
+        let size = Size {
+            own: container.bytes(),
+            added: 0,
+        };
+        let verdict = size.judge(
+            Verdict::Start(Admission::default()),
+            config.mode_in(&pod.namespace),
+            config.nri.max_container_size,
+        );
+        if matches!(verdict, Verdict::Refuse(_)) {
+            verdicts::record(&verdict, pod, &container.name, &self.tasks.metrics);
+        }
+        verdicts::answer(&verdict, self.tasks.store.root(), "")
     }
 }
 
@@ -107,6 +146,10 @@ impl nri::Plugin for Handler {
     // Not RunPodSandbox. The runtime sends it straight after it has waited for a plugin to register,
     // by when kubelet's deadline may have passed, and a call that has no time left drops the plugin.
     const EVENTS: &[Event] = &[Event::ContainerStarted, Event::ContainerStopped];
+
+    async fn expected_state(&self, _: &str, _: Duration) -> Result<NodeState, String> {
+        Ok(std::mem::take(&mut *self.expected.lock()))
+    }
 
     fn synchronized(&self, runtime: &str, pods: Vec<Sandbox>, containers: Vec<Container>) {
         let mut by_sandbox: HashMap<_, Vec<_>> = HashMap::new();
@@ -165,12 +208,12 @@ impl nri::Plugin for Handler {
                 .send_modify(|state| state.forget_refusal(&container.name));
             return Ok(Adjustment::default());
         }
-        // As with the webhooks, an ephemeral container gets nothing. It may be there to find out why the pod waits.
         if entry
             .pod()
             .is_some_and(|known| known.container(&container.name).is_none())
         {
-            return Ok(verdicts::nothing_given());
+            let answer = self.admit_ephemeral(pod, container);
+            return answer.map_err(|why| format!("bookend: {why}"));
         }
         let mut creation =
             Creation::new(&self.tasks, pod, container, &entry, &entry.state.borrow());

@@ -6,9 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
+use tokio::time::sleep;
 
 use super::health::Health;
-use crate::model::config::{self, Config, Tolerated};
+use crate::host;
+use crate::host::config_file::{self, Reload};
+use crate::host::gate_folder::{FOLDER, GateFolder};
+use crate::model::config::Config;
 
 /// Polling sees every way of replacing a file, a ConfigMap's swap of links included.
 const POLL: Duration = Duration::from_secs(1);
@@ -24,110 +28,46 @@ pub(super) async fn follow(
     let Some(path) = file else {
         return std::future::pending().await;
     };
-    let read =
-        || std::fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()));
-    let mut known = None;
+    let mut content = config_file::read(path);
     loop {
-        tokio::time::sleep(POLL).await;
-        let found = read();
-        if known.as_ref() == Some(&found) {
-            continue;
-        }
-        tokio::time::sleep(SETTLE_TIME).await;
-        if read() != found {
-            continue;
-        }
-        // What a failed copy leaves. Taken at its word, it would turn `observe` into `enforce`.
-        let emptied = known.is_some()
-            && found
-                .as_ref()
-                .is_ok_and(|bytes| bytes.trim_ascii().is_empty());
-        let text = if emptied {
-            Err("the file has become empty; write {} to ask for the defaults".into())
-        } else {
-            found.clone()
-        };
-        let parsed = text.and_then(|bytes| {
-            config::parse_tolerantly(&bytes).map_err(|error| format!("{error:#}"))
-        });
-        let Reload { config, problem } = Reload::of(parsed, &in_force.borrow());
+        let Reload { config, problem } = Reload::of(&content, &in_force.borrow());
         if let Some(reason) = &problem {
             tracing::error!(reason, "the configuration has mistakes");
         }
         *health.config_problem.lock() = problem;
-        if let Some(config) = config {
-            let mode = config.mode;
-            in_force.send_replace(Arc::new(config));
-            tracing::info!(?mode, "reloaded the configuration");
+        if let (Some(config), Ok(bytes)) = (config, &content) {
+            put_in_force(config, in_force);
+            keep_as_last_good(bytes.clone()).await;
         }
-        known = Some(found);
+        content = next_change(path, &content).await;
     }
 }
 
-/// What to do about the file's new content.
-struct Reload {
-    /// The configuration to change to.
-    config: Option<Config>,
-    problem: Option<String>,
-}
-
-impl Reload {
-    fn of(parsed: Result<Tolerated, String>, in_force: &Config) -> Self {
-        let problem = |mistakes: &str, outcome: &str| {
-            format!("{} ({outcome})", mistakes.trim().replace("\n ", ";"))
-        };
-        let keep = |mistakes: &str| Self {
-            config: None,
-            problem: Some(problem(mistakes, "the last good file stays in force")),
-        };
-        match parsed {
-            Err(mistakes) => keep(&mistakes),
-            Ok(Tolerated {
-                config,
-                mistakes: Some(mistakes),
-                is_ambiguous: true,
-            }) if config != *in_force => keep(&mistakes),
-            Ok(Tolerated {
-                config, mistakes, ..
-            }) => Self {
-                config: (config != *in_force).then_some(config),
-                problem: mistakes
-                    .map(|mistakes| problem(&mistakes, "the file is in force all the same")),
-            },
+async fn next_change(path: &Path, known: &Result<Vec<u8>, String>) -> Result<Vec<u8>, String> {
+    loop {
+        sleep(POLL).await;
+        let found = config_file::read(path);
+        if found == *known {
+            continue;
+        }
+        sleep(SETTLE_TIME).await;
+        if config_file::read(path) == found {
+            return found;
         }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+fn put_in_force(config: Config, in_force: &watch::Sender<Arc<Config>>) {
+    if config != **in_force.borrow() {
+        let mode = config.mode;
+        in_force.send_replace(Arc::new(config));
+        tracing::info!(?mode, "reloaded the configuration");
+    }
+}
 
-    #[test]
-    fn a_slip_is_reported_and_applied_unless_it_is_ambiguous() {
-        let in_force = config::parse(b"mode: observe").unwrap();
-        for (file, is_applied, want_problem) in [
-            ("mode: observe", false, None),
-            ("mode: enforce", true, None),
-            (
-                "aws: {namespaces: {include: }}",
-                true,
-                Some("in force all the same"),
-            ),
-            ("mode:", false, Some("the last good file stays")),
-            ("mode: never", false, Some("the last good file stays")),
-        ] {
-            let parsed =
-                config::parse_tolerantly(file.as_bytes()).map_err(|error| error.to_string());
-            let reload = Reload::of(parsed, &in_force);
-            assert_eq!(reload.config.is_some(), is_applied, "{file}");
-            assert_eq!(reload.problem.is_some(), want_problem.is_some(), "{file}");
-            assert!(
-                reload
-                    .problem
-                    .unwrap_or_default()
-                    .contains(want_problem.unwrap_or_default()),
-                "{file}"
-            );
-        }
+async fn keep_as_last_good(content: Vec<u8>) {
+    let keep = move || config_file::keep_as_last_good(&content, &GateFolder::on_node());
+    if let Err(reason) = host::blocking(keep).await {
+        tracing::warn!(folder = FOLDER, %reason, "cannot keep a copy of the configuration");
     }
 }

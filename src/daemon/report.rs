@@ -43,6 +43,7 @@ impl Reporter {
         };
         let nri = self.health.nri.borrow().clone();
         let config_problem = self.health.config_problem.lock().clone();
+        let next_registration = self.health.next_registration.lock().clone();
         let gate = GateFolder::on_node();
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -54,6 +55,9 @@ impl Reporter {
             nri: link(nri),
             api_server: link(self.health.api_server()),
             gate: gate.state(),
+            gate_aside: gate.aside(),
+            next_registration,
+            max_container_size: config.nri.max_container_size,
             config_problem,
             pods,
             not_ready: self.readiness().err(),

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -41,6 +42,8 @@ pub(super) struct Tasks {
     pub stops: TaskTracker,
     services: Services,
     running: TaskTracker,
+    /// Where the pods' tasks run, though NRI's thread starts some of them.
+    runtime: Handle,
     cancellation: CancellationToken,
 }
 
@@ -60,6 +63,7 @@ impl Tasks {
             stops: TaskTracker::new(),
             services,
             running: TaskTracker::new(),
+            runtime: Handle::current(),
             cancellation: CancellationToken::new(),
         })
     }
@@ -105,8 +109,8 @@ impl Tasks {
         if self.role.phase() != Phase::Active {
             self.pods.forget_if_ended(entry);
         } else if !entry.has_task.swap(true, Ordering::SeqCst) {
-            self.running
-                .spawn(self.clone().run_through_panics(entry.clone()));
+            let task = self.clone().run_through_panics(entry.clone());
+            self.running.spawn_on(task, &self.runtime);
         }
     }
 

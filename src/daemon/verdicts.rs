@@ -87,14 +87,6 @@ pub(super) fn answer(
     }
 }
 
-/// For a container that the daemon has seen, and gives nothing.
-pub(super) fn nothing_given() -> Adjustment {
-    Adjustment {
-        annotations: given::annotations(&[]),
-        ..Adjustment::default()
-    }
-}
-
 fn adjustment(admission: &Admission<'_>, folder: &Path, termination_log: &str) -> Adjustment {
     let providers: Vec<_> = admission
         .injections

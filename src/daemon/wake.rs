@@ -8,6 +8,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use prost::Message;
 use tokio::time::{sleep, timeout};
 
 use super::creation::Creation;
@@ -16,6 +17,7 @@ use super::tasks::Tasks;
 use crate::admission::{Cause, Verdict};
 use crate::clients::cri::Cri;
 use crate::clients::nri::{Container, Sandbox};
+use crate::model::pod::is_reference;
 use crate::model::time::Moment;
 
 /// Kubelet lists the containers once a second, and has to see the placeholder before it can miss it.
@@ -32,6 +34,29 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(15);
 pub(super) struct Refused {
     pub sandbox: Sandbox,
     pub container: Container,
+}
+
+impl Refused {
+    /// Of the container's variables, admission needs only the references.
+    pub(super) fn new(sandbox: &Sandbox, container: &Container) -> Self {
+        let references = container
+            .variables()
+            .filter(|(_, value)| is_reference(value))
+            .map(|(name, value)| format!("{name}={value}").into_bytes());
+        Self {
+            sandbox: sandbox.clone(),
+            container: Container {
+                name: container.name.clone(),
+                annotations: container.annotations.clone(),
+                env: references.collect(),
+                ..Container::default()
+            },
+        }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.sandbox.encoded_len() + self.container.encoded_len()
+    }
 }
 
 /// What would become of kubelet's next try. A pod has the best of its containers' prospects.

@@ -4,6 +4,8 @@
 //! containerd never restarts a plugin. So each gate keeps a supervisor beside it, a second process that takes its place
 //! when it dies or freezes, and that then starts a supervisor of its own. All of them end when containerd does.
 
+mod aside;
+mod bundles;
 mod peer;
 mod plugin;
 mod process;

@@ -3,12 +3,14 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, watch};
 
-use super::settings::{Cache, in_background};
+use super::aside::Registration;
+use super::settings::{Cache, in_background, within};
 use crate::admission::given::SEEN;
 use crate::admission::hold;
 use crate::admission::policy::Policy;
+use crate::clients::nri::split::{self, NodeState};
 use crate::clients::nri::{self, Adjustment, Container, Event, Sandbox};
 use crate::sidecars::start::hook;
 
@@ -17,6 +19,9 @@ pub(super) struct Gate {
     pub off_switch: PathBuf,
     /// Told when containerd has taken this plugin on.
     pub registered: Notify,
+    pub registration: Registration,
+    /// Whether this process has started a supervisor.
+    pub has_supervisor: watch::Sender<bool>,
 }
 
 /// The state folder could be on a disk that stalls. A record that takes longer than `limit` to read counts as absent.
@@ -25,12 +30,8 @@ async fn held_mains(policy: &Policy, pod: &Sandbox, limit: Duration) -> Vec<Stri
         return Vec::new();
     };
     let uid = pod.uid.clone();
-    let (sender, receiver) = oneshot::channel();
-    in_background(move || _ = sender.send(hook::held_mains(&state_folder, &uid)));
-    match tokio::time::timeout(limit, receiver).await {
-        Ok(Ok(mains)) => mains,
-        _ => Vec::new(),
-    }
+    let read = move || hook::held_mains(&state_folder, &uid);
+    within(limit, read).await.unwrap_or_default()
 }
 
 impl nri::Plugin for Gate {
@@ -39,7 +40,26 @@ impl nri::Plugin for Gate {
     const EVENTS: &[Event] = &[];
     const VALIDATES: bool = true;
 
+    async fn expected_state(&self, version: &str, timeout: Duration) -> Result<NodeState, String> {
+        let registration = self.registration.clone();
+        let owned_version = version.to_owned();
+        let expected = match within(timeout / 2, move || registration.begin(&owned_version)).await {
+            Some(expected) => expected,
+            None if split::splits(version) => Err("the node was not measured in time".into()),
+            // The oldest runtime does not crash over the state, and does not start if a plugin declines.
+            None => Ok(NodeState::default()),
+        };
+        if expected.is_err() {
+            // containerd kills a gate that it has started and that declines. Its supervisor tries again.
+            let mut has_supervisor = self.has_supervisor.subscribe();
+            let _ = tokio::time::timeout(timeout / 4, has_supervisor.wait_for(|has| *has)).await;
+        }
+        expected
+    }
+
     fn synchronized(&self, _: &str, _: Vec<Sandbox>, _: Vec<Container>) {
+        let registration = self.registration.clone();
+        in_background(move || registration.succeeded());
         self.registered.notify_one();
     }
 

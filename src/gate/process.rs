@@ -5,7 +5,7 @@
 //! ```
 //!
 //! A plugin that fails to start takes containerd 1.7 down with it. So the first gate does nothing before it registers
-//! that could fail or wait.
+//! that could fail, or wait without a limit.
 
 use std::convert::Infallible;
 use std::fs::{self, File};
@@ -23,9 +23,10 @@ use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::aside::Registration;
 use super::peer::Peer;
 use super::plugin::Gate;
-use super::settings::{Cache, Presence, in_background};
+use super::settings::{Cache, Presence, in_background, within};
 use crate::clients::{self, nri};
 use crate::host;
 use crate::host::gate_folder::{FILE_NAME, FOLDER, GateFolder};
@@ -40,6 +41,10 @@ const USUAL_NRI_SOCKET: &str = "/var/run/nri/nri.sock";
 const DAEMON_TIMEOUT: Duration = Duration::from_millis(250);
 const QUIET_MOMENT_POLL: Duration = Duration::from_millis(200);
 const SUPERVISOR_START_TIMEOUT: Duration = Duration::from_secs(30);
+/// A containerd that lives this long after a failed registration has not died of it.
+const SURVIVAL_TIME: Duration = Duration::from_millis(500);
+/// The longest pause between failed registrations, each of which holds up the node for a moment.
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// The gate that containerd starts. It ends with its connection, and its supervisor then takes over.
 pub(super) fn run_launched(socket: std::os::unix::net::UnixStream) -> Result<()> {
@@ -57,12 +62,12 @@ pub(super) fn run_launched(socket: std::os::unix::net::UnixStream) -> Result<()>
         let _ = locks_made.send(());
     });
     block_on(async {
-        let gate = new_gate(&files);
+        let gate = new_gate(&files, containerd);
         let besides = async {
             let _ = made.await;
             let _presence = Presence::hold(files.presence());
             lock_in_memory();
-            keep_supervisor(containerd).await
+            keep_supervisor(&gate).await
         };
         socket.set_nonblocking(true)?;
         tokio::select! {
@@ -99,11 +104,16 @@ fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     result
 }
 
-fn new_gate(files: &GateFolder) -> Gate {
+fn new_gate(files: &GateFolder, containerd: i32) -> Gate {
     Gate {
         settings: Cache::follow(files.clone()),
         off_switch: files.off_switch(),
         registered: Default::default(),
+        registration: Registration {
+            files: files.clone(),
+            containerd,
+        },
+        has_supervisor: Default::default(),
     }
 }
 
@@ -143,7 +153,7 @@ impl Drop for Predecessor {
 
 async fn stand_by_and_take_over(mut old_gate: Predecessor, containerd: i32) -> Result<()> {
     let files = GateFolder::on_node();
-    let gate = new_gate(&files);
+    let gate = new_gate(&files, containerd);
     let standing_by = Presence::hold(files.supervisor_lock());
     let record = files.socket_record();
     let recorded = host::blocking(move || fs::read_to_string(record)).await;
@@ -155,7 +165,7 @@ async fn stand_by_and_take_over(mut old_gate: Predecessor, containerd: i32) -> R
     tokio::select! {
         biased;
         result = serve_by_dialling(&gate, old_gate, &nri_socket, containerd) => result,
-        never = keep_supervisor(containerd) => match never {},
+        never = keep_supervisor(&gate) => match never {},
     }
 }
 
@@ -169,6 +179,7 @@ async fn serve_by_dialling(
     // A gate that has only stalled may yet answer a request in time. So it lives until another guards the node.
     let mut old_gate = Some(old_gate);
     let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(500));
+    let mut after_failure = Backoff::new(SURVIVAL_TIME, LONGEST_PAUSE);
     loop {
         let began = Instant::now();
         while daemon_asks_to_wait(&gate.settings, began).await {
@@ -179,20 +190,38 @@ async fn serve_by_dialling(
             if socket.peer_cred()?.pid() != Some(containerd) {
                 return Ok(()); // it has a gate of its own
             }
+            let mut has_registered = false;
             let once_registered = async {
                 gate.registered.notified().await;
+                has_registered = true;
                 drop(old_gate.take());
-                backoff.reset();
                 let _presence = Presence::hold(GateFolder::on_node().presence());
                 std::future::pending::<Infallible>().await
             };
-            tokio::select! {
-                _why = nri::serve(socket, gate) => {}
+            let error = tokio::select! {
+                biased;
                 never = once_registered => match never {},
+                error = nri::serve(socket, gate) => error,
+            };
+            if has_registered {
+                backoff.reset();
+                after_failure.reset();
+            } else {
+                drop(old_gate.take());
+                record_failure(gate, &error).await;
+                after_failure.wait().await;
             }
         }
         backoff.wait().await;
     }
+}
+
+/// If containerd has died, this process ends before it records anything.
+async fn record_failure(gate: &Gate, error: &anyhow::Error) {
+    sleep(SURVIVAL_TIME).await;
+    let registration = gate.registration.clone();
+    let error = format!("{error:#}");
+    within(LONGEST_PAUSE, move || registration.failed(&error)).await;
 }
 
 /// To register holds up the whole node until every graceful stop has ended. That is worth it only if no daemon serves.
@@ -213,10 +242,11 @@ async fn daemon_asks_to_wait(settings: &Cache, waiting_since: Instant) -> bool {
 }
 
 /// Starts a supervisor, and another whenever that dies or freezes.
-async fn keep_supervisor(containerd: i32) -> Infallible {
+async fn keep_supervisor(gate: &Gate) -> Infallible {
     let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(5));
     loop {
-        if let Ok((mut child, mut peer)) = start_supervisor(containerd) {
+        if let Ok((mut child, mut peer)) = start_supervisor(gate.registration.containerd) {
+            gate.has_supervisor.send_replace(true);
             if peer.has_started(SUPERVISOR_START_TIMEOUT).await {
                 peer.lost().await;
                 backoff.reset();

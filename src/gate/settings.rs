@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
 use crate::admission::policy::Policy;
 use crate::host::gate_folder::GateFolder;
@@ -77,4 +77,14 @@ pub(super) fn in_background(work: impl FnOnce() + Send + 'static) {
     let _ = std::thread::Builder::new()
         .stack_size(STACK_BYTES)
         .spawn(work);
+}
+
+/// The result of work that may stall on the disk, or `None` if it takes longer than `limit`.
+pub(super) async fn within<T: Send + 'static>(
+    limit: Duration,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Option<T> {
+    let (sender, receiver) = oneshot::channel();
+    in_background(move || _ = sender.send(work()));
+    tokio::time::timeout(limit, receiver).await.ok()?.ok()
 }

@@ -16,6 +16,7 @@ pub const FILE_NAME: &str = "99-bookend-gate";
 pub(crate) const PLUGIN_NAME: &str = "bookend-gate";
 /// On disk, so that the policy is there after a reboot, before the daemon is.
 pub const FOLDER: &str = "/var/lib/bookend";
+pub(crate) const USUAL_RUNTIME_STATE: &str = "/run/containerd";
 /// What the chart's uninstall writes in the off switch. A new install removes the switch only if it says this.
 const UNINSTALLED: &str = "uninstalled\n";
 
@@ -29,6 +30,23 @@ pub(crate) struct SetupFailure {
     pub reason: String,
     /// A digest of what it was given, if it went as far as to restart containerd.
     pub input: Option<u64>,
+}
+
+/// What became of the gate's registrations since the last that succeeded.
+#[derive(Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub(crate) struct GateRegistrations {
+    /// The pid of each containerd that the gate began to register with, and that is not known to have outlived that.
+    pub unfinished: Vec<i32>,
+    /// Why the gate stands aside, if it does.
+    pub aside: Option<String>,
+}
+
+impl GateRegistrations {
+    /// One death may be chance.
+    pub(crate) fn has_been_fatal(&self) -> bool {
+        self.unfinished.len() >= 2
+    }
 }
 
 impl GateFolder {
@@ -53,6 +71,44 @@ impl GateFolder {
     /// It holds the path of containerd's NRI socket, which a supervisor dials.
     pub(crate) fn socket_record(&self) -> PathBuf {
         self.0.join("gate-socket")
+    }
+
+    /// It holds the path of containerd's `state` folder, where the gate measures the node.
+    pub(crate) fn runtime_state_record(&self) -> PathBuf {
+        self.0.join("gate-runtime-state")
+    }
+
+    pub(crate) fn runtime_state(&self) -> PathBuf {
+        let recorded = fs::read_to_string(self.runtime_state_record());
+        recorded.as_deref().unwrap_or(USUAL_RUNTIME_STATE).into()
+    }
+
+    pub(crate) fn registrations_record(&self) -> PathBuf {
+        self.0.join("gate-registrations.json")
+    }
+
+    pub(crate) fn registrations(&self) -> GateRegistrations {
+        let json = fs::read(self.registrations_record()).unwrap_or_default();
+        serde_json::from_slice(&json).unwrap_or_default()
+    }
+
+    /// It has to outlast only containerd, so it does not wait for the disk. A gate that has been removed leaves none.
+    pub(crate) fn record_registrations(&self, record: &GateRegistrations) -> io::Result<()> {
+        if !self.presence().exists() || self.registrations() == *record {
+            return Ok(());
+        }
+        let staging = self.0.join(".registrations");
+        files::stage(&staging, &serde_json::to_vec(record)?, None)?;
+        fs::rename(staging, self.registrations_record())
+    }
+
+    pub(crate) fn forget_registrations(&self) -> io::Result<()> {
+        files::remove(&self.registrations_record()).map(drop)
+    }
+
+    /// Why the gate does not register, if it is installed and does not.
+    pub(crate) fn aside(&self) -> Option<String> {
+        self.registrations().aside.filter(|_| !self.is_running())
     }
 
     /// The copy of this program that holds main containers. It is here because `/run` is often mounted noexec.
@@ -123,11 +179,7 @@ impl GateFolder {
 
     /// Undoes a `retire` that is at least this old, and leaves alone a switch that a person made.
     pub fn reinstate(&self, age: Duration) -> io::Result<()> {
-        let old = || {
-            fs::metadata(self.off_switch())
-                .and_then(|file| file.modified())
-                .is_ok_and(|at| at.elapsed().unwrap_or_default() >= age)
-        };
+        let old = || files::is_older_than(&self.off_switch(), age);
         match fs::read_to_string(self.off_switch()) {
             Ok(text) if text == UNINSTALLED && old() => fs::remove_file(self.off_switch()),
             _ => Ok(()),

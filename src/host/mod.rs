@@ -2,6 +2,7 @@
 
 pub(crate) mod beneath;
 mod blocking;
+pub(crate) mod config_file;
 pub(crate) mod container_processes;
 pub(crate) mod files;
 pub(crate) mod gate_folder;
@@ -9,6 +10,7 @@ pub(crate) mod memory;
 mod namespaces;
 pub(crate) mod pidfd;
 mod program;
+mod reserve;
 mod selinux;
 pub(crate) mod store;
 

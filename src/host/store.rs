@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! lock, serving      who acts, and whether it is connected (see `daemon::role`)
-//! reserve            space that is given up when the file system is full, so that running pods still get tokens
+//! reserve            space that is lent when the file system is full, so that running pods still get tokens
 //! v1/UID/NAME.json   one record for each of a pod's concerns
 //! v1/UID/PROVIDER    a token folder and small files, mounted into containers
 //! v1/UID/vault       the pod's own tmpfs
@@ -14,7 +14,7 @@
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -23,12 +23,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::host::files::{self, Access, FileAttributes};
+use crate::host::reserve::Reserve;
 use crate::host::selinux;
 
 /// The record of the pod itself.
 pub(crate) const POD_RECORD: &str = "pod";
 const VERSION: &str = "v1";
-const RESERVE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Store {
@@ -114,16 +114,8 @@ impl Store {
             .collect()
     }
 
-    /// New pods are taken only while the reserve is in place.
-    fn ensure_reserve(&self) -> io::Result<()> {
-        let path = self.root.join("reserve");
-        if fs::metadata(&path).is_ok_and(|file| file.len() == RESERVE_BYTES as u64) {
-            return Ok(());
-        }
-        let length = RESERVE_BYTES.try_into().map_err(io::Error::other)?;
-        let made =
-            File::create(&path).and_then(|file| Ok(nix::fcntl::posix_fallocate(file, 0, length)?));
-        made.inspect_err(|_| drop(files::remove(&path)))
+    fn reserve(&self) -> Reserve {
+        Reserve(self.root.join("reserve"))
     }
 }
 
@@ -200,14 +192,17 @@ impl Folder {
         };
         let written = if target.exists() {
             attempt().or_else(|error| match error.kind() {
-                io::ErrorKind::StorageFull if files::remove(&self.store.root.join("reserve"))? => {
-                    attempt()
+                io::ErrorKind::StorageFull if is_record(relative) && fits(&target, content) => {
+                    overwrite_record(&target, content)
                 }
+                io::ErrorKind::StorageFull => self.store.reserve().lend(content.len(), attempt),
                 _ => Err(error),
             })
         } else {
+            // New pods are taken only while the whole reserve is in place.
             self.store
-                .ensure_reserve()
+                .reserve()
+                .fill()
                 .and_then(|()| self.make_parents(relative, attributes))
                 .and_then(|()| attempt())
         };
@@ -261,6 +256,26 @@ impl Folder {
             }
         })
     }
+}
+
+/// Whether only Bookend reads the file, or its start hook, which reads again until the file makes sense.
+fn is_record(relative: &str) -> bool {
+    let name = relative.strip_prefix("start/").unwrap_or(relative);
+    name.ends_with(".json") && !name.contains('/')
+}
+
+/// Whether the blocks that the file has already can hold this.
+fn fits(path: &Path, content: &[u8]) -> bool {
+    fs::metadata(path).is_ok_and(|file| content.len() as u64 <= file.blocks() * 512)
+}
+
+/// It needs no free space. It is one write, padded with the spaces that JSON allows, so a crash cannot tear it.
+fn overwrite_record(path: &Path, json: &[u8]) -> io::Result<()> {
+    let file = File::options().write(true).open(path)?;
+    let old_length = file.metadata()?.len().try_into();
+    let mut padded = json.to_vec();
+    padded.resize(json.len().max(old_length.map_err(io::Error::other)?), b' ');
+    file.write_all_at(&padded, 0)
 }
 
 /// The API server's pods are read as text too. To read bytes here would put a second reader of pods in the program.

@@ -10,6 +10,7 @@ pub(crate) mod pod;
 pub(crate) mod quantity;
 pub(crate) mod runs;
 pub(crate) mod sandbox;
+pub(crate) mod size_limits;
 pub(crate) mod status;
 pub(crate) mod text;
 pub(crate) mod time;

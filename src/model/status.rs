@@ -39,6 +39,30 @@ pub(crate) struct Status {
     /// Whether `nri.wakeKubelet` is on.
     #[serde(default)]
     pub wakes_kubelet: bool,
+    /// Why a gate that is `dead` does not register, if that is its own choice.
+    #[serde(default)]
+    pub gate_aside: Option<String>,
+    /// It is absent while the node cannot be measured.
+    #[serde(default)]
+    pub next_registration: Option<NextRegistration>,
+    /// `nri.maxContainerSize`, in bytes.
+    #[serde(default)]
+    pub max_container_size: Option<usize>,
+}
+
+/// What a registration with NRI would come to, as the node was last measured.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct NextRegistration {
+    /// The size of the node's state.
+    pub bytes: usize,
+    /// Why it would fail, and what to do.
+    pub problem: Option<String>,
+}
+
+impl Status {
+    pub(crate) fn registration_problem(&self) -> Option<&String> {
+        self.next_registration.as_ref()?.problem.as_ref()
+    }
 }
 
 /// Whether something that the daemon depends on works, and what there is to say about it.
@@ -124,6 +148,15 @@ impl fmt::Display for Status {
                 f,
                 "Kubelet:    woken after a refusal, by a placeholder container"
             )?;
+        }
+        if let Some(bytes) = self.max_container_size {
+            writeln!(f, "Containers: refused over {} KiB", bytes >> 10)?;
+        }
+        if let Some(why) = &self.gate_aside {
+            writeln!(f, "THE GATE STANDS ASIDE: {why}")?;
+        }
+        if let Some(why) = self.registration_problem().filter(|_| self.nri.ok) {
+            writeln!(f, "AT THE NEXT RESTART: {why}")?;
         }
         if let Some(why) = &self.not_ready {
             writeln!(f, "NOT READY: {why}")?;

@@ -9,16 +9,21 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 use crate::clients::cluster::{Cluster, audience_rule};
+use crate::clients::cri::sizes::Sizes;
 use crate::clients::cri::{self, Cri, State};
 use crate::clients::daemon;
 use crate::clients::nri::NRI_REMEDY;
 use crate::host::gate_folder::GateFolder;
-use crate::host::store;
+use crate::host::{config_file, store};
 use crate::model::config::{self, Config, ExitCode};
 use crate::model::pod::{Pod, ServiceAccount};
 use crate::model::status::{GateState, STATUS_SOCKET};
 use crate::providers::{self, Services};
 use crate::sidecars::process::Process;
+
+/// The gate's guarantee rests on how NRI treats a validator that it has just dropped. These are the newest releases of
+/// containerd, in each line with validators, on which that has been tested.
+const TESTED: [[u32; 3]; 2] = [[2, 2, 7], [2, 3, 4]];
 
 /// The node, as the command line describes it.
 pub(crate) struct Node<'a> {
@@ -38,15 +43,13 @@ pub(crate) async fn examine(
     let mode = config::load(node.config_file)
         .map(|config| format!("mode {:?}", config.mode).to_lowercase());
     report("configuration", mode);
-    let config = Arc::new(
-        config::load_tolerantly(node.config_file)
-            .unwrap_or_default()
-            .config,
-    );
+    let in_force = config_file::load_or_last_good(node.config_file, &GateFolder::on_node());
+    let config = Arc::new(in_force.unwrap_or_default());
     let cluster = &node.cluster;
     let cri = Cri::new(node.cri_socket)?;
     report("NRI", nri(node).await);
     report("CRI", runtime(node.cri_socket, &cri).await);
+    report("next registration", next_registration(&cri).await);
     match cluster.list().await {
         Ok((pods, _)) => {
             report("credentials", node_address(node).await);
@@ -118,6 +121,41 @@ async fn runtime(socket: &Path, cri: &Cri) -> Result<String> {
         "containerd {version} has no NRI, or one that can deadlock; upgrade to 1.7.16 or later"
     );
     Ok(format!("{name} {version}"))
+}
+
+/// A patch release can bring another NRI. A version that cannot be read counts as newer.
+fn is_newer_than_tested(version: &str) -> bool {
+    let [major, minor, patch] = cri::version_numbers(version)[..] else {
+        return true;
+    };
+    let tested = TESTED
+        .iter()
+        .find(|line| [major, minor] <= [line[0], line[1]]);
+    tested.is_none_or(|newest| [major, minor, patch] > *newest)
+}
+
+/// What is not known to work. It fails no check.
+pub(crate) async fn warning(node: &Node<'_>) -> Option<String> {
+    let (_name, version) = Cri::new(node.cri_socket).ok()?.version().await.ok()?;
+    let tested = TESTED.map(|[major, minor, patch]| format!("{major}.{minor}.{patch}"));
+    is_newer_than_tested(&version).then(|| {
+        format!(
+            "containerd {version} is newer than the tested {}, so the gate's guarantee is not known to hold",
+            tested.join(" and ")
+        )
+    })
+}
+
+async fn next_registration(cri: &Cri) -> Result<String> {
+    let measured = cri.forecast_registration(&mut Sizes::default()).await;
+    let (state, forecast) = measured.context("cannot measure the node's pods")?;
+    if let Some(problem) = forecast.problem(&state) {
+        bail!(problem);
+    }
+    Ok(format!(
+        "NRI can send the node's {} KiB",
+        state.bytes() >> 10
+    ))
 }
 
 /// ServiceAccounts, by namespace and name.
@@ -277,6 +315,9 @@ fn shares_our_cgroup(pid: i32) -> bool {
 
 fn gate() -> Result<String> {
     let files = GateFolder::on_node();
+    if let Some(why) = files.aside() {
+        bail!("it stands aside: {why}");
+    }
     Ok(match files.state() {
         GateState::Running if files.is_supervised() => "running, with a supervisor".into(),
         GateState::Running => "running, with no supervisor until containerd next starts".into(),
@@ -288,4 +329,23 @@ fn gate() -> Result<String> {
             bail!("it is installed but not running; `bookend node-setup --gate` restarts containerd to bring it back")
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_later_patch_or_line_is_newer_than_tested() {
+        for (version, is_newer) in [
+            ("1.7.34", false),
+            ("v2.1.20", false),
+            ("v2.2.7", false),
+            ("v2.2.8", true),
+            ("2.3.4+unknown", false),
+            ("2.3.5", true),
+            ("2.4.0-beta", true),
+            ("main", true),
+        ] {
+            assert_eq!(super::is_newer_than_tested(version), is_newer, "{version}");
+        }
+    }
 }

@@ -28,7 +28,10 @@ pub fn all() -> Result<()> {
         downloads.join().ok().context("the downloads failed")?
     })?;
     other_linters()?;
-    run_steps([cargo("test --locked"), cargo("test --locked -p xtask")])?;
+    run_steps([
+        cargo("test --locked"),
+        cargo("test --locked -p xtask -p testkit"),
+    ])?;
     manifests(false)?;
     chart_rights()
 }
@@ -195,6 +198,10 @@ fn chart_rights() -> Result<()> {
     ensure!(
         render("--kube-version 1.34.0 --set config.mod=enforce").is_err(),
         "the schema lets a misspelt key through"
+    );
+    ensure!(
+        render("--kube-version 1.34.0 --set config.vault.renderInterval=soon").is_err(),
+        "the schema lets a word through as a duration"
     );
     for list in ["null", "{team-?}", "{Team-A}"] {
         let rendered = render(&format!(

@@ -246,7 +246,7 @@ pub fn on_node(name: &str, nri: bool, work: impl FnOnce() -> Result<()>) -> Resu
         "the {name} failed; the node's logs are in {}",
         node.folder.display()
     );
-    Ok(())
+    node.end()
 }
 
 /// All that a suite needs but its node.

@@ -43,6 +43,18 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A node's gate has died and has not been replaced. `bookend doctor` says how to bring it back.
+      - alert: BookendRegistrationWouldFail
+        expr: bookend_registration_would_fail == 1 or bookend_gate_standing_aside == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: A node's pods are too large for Bookend to register with containerd. `bookend doctor` names the pod.
+      - alert: BookendConfigInvalid
+        expr: bookend_config_valid == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Bookend's configuration has a mistake, and may not be in force. `bookend status` names it.
       - alert: BookendNodeSetupFailed
         expr: bookend_node_setup_failed == 1
         for: 10m

@@ -2,6 +2,7 @@
 
 pub(crate) mod handlers;
 mod placeholder;
+pub(crate) mod sizes;
 mod wire;
 
 use std::collections::{BTreeMap, HashMap};
@@ -53,6 +54,12 @@ impl Details {
     pub fn is_runc(&self) -> bool {
         self.runtime_type.starts_with(handlers::RUNC_SHIM)
     }
+}
+
+/// What the runtime adds to a verbose status, or null.
+fn verbose_info(info: &BTreeMap<String, String>) -> serde_json::Value {
+    let json = info.get("info").map_or("", String::as_str);
+    serde_json::from_str(json).unwrap_or_default()
 }
 
 pub fn check_socket(path: &Path) -> Result<()> {
@@ -293,15 +300,18 @@ impl Cri {
         let Some(status) = self.status(id, true).await? else {
             return Ok(None);
         };
-        let info = status
-            .info
-            .get("info")
-            .and_then(|json| serde_json::from_str::<serde_json::Value>(json).ok());
-        Ok(info.and_then(|info| BTreeMap::deserialize(&info["runtimeSpec"]["annotations"]).ok()))
+        let info = verbose_info(&status.info);
+        Ok(BTreeMap::deserialize(&info["runtimeSpec"]["annotations"]).ok())
     }
 
     /// The image's `STOPSIGNAL`, as its author wrote it.
     pub async fn stop_signal(&self, image: &str) -> Result<Option<String>> {
+        let config = self.image_config(image).await?;
+        Ok(config["StopSignal"].as_str().map(String::from))
+    }
+
+    /// Null for an image that has been removed.
+    async fn image_config(&self, image: &str) -> Result<serde_json::Value> {
         let request = wire::ImageStatusRequest {
             image: wire::ImageSpec {
                 image: image.into(),
@@ -311,17 +321,7 @@ impl Cri {
         let response: wire::ImageStatusResponse = self
             .ask("/runtime.v1.ImageService/ImageStatus", request)
             .await?;
-        let info = response
-            .info
-            .get("info")
-            .and_then(|json| serde_json::from_str::<serde_json::Value>(json).ok());
-        Ok(info.and_then(|info| {
-            Some(
-                info.pointer("/imageSpec/config/StopSignal")?
-                    .as_str()?
-                    .to_owned(),
-            )
-        }))
+        Ok(verbose_info(&response.info)["imageSpec"]["config"].clone())
     }
 
     /// `None` for a pod on the host's network.

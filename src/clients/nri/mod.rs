@@ -1,12 +1,14 @@
-//! The plugin's side of NRI, for containerd 1.7 to 2.3. It turns the wire into a few plain events and knows nothing of
+//! The plugin's side of NRI, for containerd 1.7 and later. It turns the wire into a few plain events and knows nothing of
 //! Bookend.
 //!
 //! The framing is our own because the `ttrpc` crate cannot take the messages of over 4 MiB that containerd 1.7 sends,
 //! and answers calls that it has no handler for with a code that fails pods on containerd 2.3.
 
 pub mod mux;
+pub(crate) mod split;
 pub mod wire;
 
+use std::collections::HashSet;
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -18,6 +20,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use self::mux::{Decoder, Packet, Stream};
+use self::split::{NodeState, Part};
 pub use self::wire::{Adjustment, Container, Sandbox};
 
 pub const NRI_REMEDY: &str =
@@ -55,6 +58,17 @@ pub trait Plugin {
     ///
     /// The runtime passes over a plugin that has died or does not answer, but a validator that does so fails the creation.
     const VALIDATES: bool = false;
+
+    /// Called just before the runtime sends the node's state. An error ends the registration.
+    ///
+    /// With what is known of that state, the registration is also broken off wherever the runtime could crash.
+    fn expected_state(
+        &self,
+        _runtime_version: &str,
+        _timeout: Duration,
+    ) -> impl Future<Output = Result<NodeState, String>> {
+        async { Ok(NodeState::default()) }
+    }
 
     /// All that runs on the node. Events follow from here on.
     fn synchronized(&self, runtime: &str, pods: Vec<Sandbox>, containers: Vec<Container>);
@@ -103,6 +117,7 @@ pub async fn serve<P: Plugin>(socket: UnixStream, plugin: &P) -> anyhow::Error {
             plugin,
             runtime: String::new(),
             longest_stall: None,
+            unsent: NodeState::default(),
             pods: Vec::new(),
             containers: Vec::new(),
         };
@@ -156,6 +171,8 @@ struct Session<'a, P> {
     /// That runtime keeps the socket open after a late answer, and never sends an event. Its clock starts when it sends
     /// the request, which on a busy node is long after Configure. So only a stall of our own can make the answer late.
     longest_stall: Option<Duration>,
+    /// What the runtime is known to have, and has not sent yet.
+    unsent: NodeState,
     /// The parts of a split Synchronize so far.
     pods: Vec<Sandbox>,
     containers: Vec<Container>,
@@ -214,7 +231,11 @@ impl<P: Plugin> Session<'_, P> {
                             stall.is_none_or(|stall| stall < timeout_of(&request)),
                             "Synchronize was answered too late"
                         );
-                        self.answer(request).await
+                        match request.method.as_str() {
+                            "Configure" => self.configure(request).await?,
+                            "Synchronize" => self.synchronize(request)?,
+                            _ => self.answer(request).await,
+                        }
                     }
                     Err(error) => Err(error.into()),
                 };
@@ -244,41 +265,84 @@ impl<P: Plugin> Session<'_, P> {
         }
     }
 
+    /// An error here or in `synchronize` hangs up, at which the runtime gives the registration up.
+    async fn configure(&mut self, request: wire::Request) -> Result<Answer> {
+        let timeout = timeout_of(&request);
+        let request = match wire::ConfigureRequest::decode(request.payload) {
+            Ok(request) => request,
+            Err(error) => return Ok(Err(error.into())),
+        };
+        let version = &request.runtime_version;
+        let expected = self.plugin.expected_state(version, timeout).await;
+        self.unsent = expected.map_err(anyhow::Error::msg)?;
+        self.runtime = format!("{} {version}", request.runtime_name);
+        self.longest_stall = (request.request_timeout == 0).then_some(Duration::ZERO);
+        let validates = P::VALIDATES && has_validators(version);
+        // Never 0, which means every event and makes the plugin a validator.
+        let numbers = P::EVENTS
+            .iter()
+            .map(|event| *event as i32)
+            .chain([CREATE_CONTAINER])
+            .chain(validates.then_some(VALIDATE_ADJUSTMENT));
+        let response = wire::ConfigureResponse {
+            events: numbers.fold(0, |mask, n| mask | 1 << (n - 1)),
+        };
+        Ok(Ok(response.encode_to_vec()))
+    }
+
+    fn synchronize(&mut self, request: wire::Request) -> Result<Answer> {
+        let part = match wire::SynchronizeRequest::decode(request.payload) {
+            Ok(part) => part,
+            Err(error) => return Ok(Err(error.into())),
+        };
+        if part.more {
+            self.check_next_part(&part)?;
+        }
+        self.pods.extend(part.pods);
+        self.containers.extend(part.containers);
+        if !part.more {
+            self.unsent = NodeState::default();
+            let pods = std::mem::take(&mut self.pods);
+            let containers = std::mem::take(&mut self.containers);
+            self.plugin.synchronized(&self.runtime, pods, containers);
+        }
+        let response = wire::SynchronizeResponse { more: part.more };
+        Ok(Ok(response.encode_to_vec()))
+    }
+
+    /// The runtime makes the next part only when this one has been answered.
+    fn check_next_part(&mut self, last: &wire::SynchronizeRequest) -> Result<()> {
+        let pods = last.pods.iter().map(|pod| pod.id.as_str());
+        let containers = last.containers.iter().map(|each| each.id.as_str());
+        let ids: HashSet<_> = pods.chain(containers).collect();
+        ensure!(
+            !ids.is_empty(),
+            "the runtime has split the node's state into parts of nothing"
+        );
+        self.unsent.remove(&ids);
+        let size = Part {
+            pods: last.pods.len(),
+            containers: last.containers.len(),
+        };
+        ensure!(
+            !self.unsent.may_crash_after(size),
+            "broke off, because the next part of the node's state could crash the runtime"
+        );
+        Ok(())
+    }
+
     async fn answer(&mut self, request: wire::Request) -> Answer {
         let timeout = timeout_of(&request);
         let payload = request.payload;
         match request.method.as_str() {
-            "Configure" => {
-                let request = wire::ConfigureRequest::decode(payload)?;
-                self.runtime = format!("{} {}", request.runtime_name, request.runtime_version);
-                self.longest_stall = (request.request_timeout == 0).then_some(Duration::ZERO);
-                let validates = P::VALIDATES && has_validators(&request.runtime_version);
-                // Never 0, which means every event and makes the plugin a validator.
-                let numbers = P::EVENTS
-                    .iter()
-                    .map(|event| *event as i32)
-                    .chain([CREATE_CONTAINER])
-                    .chain(validates.then_some(VALIDATE_ADJUSTMENT));
-                Ok(wire::ConfigureResponse {
-                    events: numbers.fold(0, |mask, n| mask | 1 << (n - 1)),
-                }
-                .encode_to_vec())
-            }
-            "Synchronize" => {
-                let part = wire::SynchronizeRequest::decode(payload)?;
-                self.pods.extend(part.pods);
-                self.containers.extend(part.containers);
-                if !part.more {
-                    let pods = std::mem::take(&mut self.pods);
-                    let containers = std::mem::take(&mut self.containers);
-                    self.plugin.synchronized(&self.runtime, pods, containers);
-                }
-                Ok(wire::SynchronizeResponse { more: part.more }.encode_to_vec())
-            }
             "CreateContainer" => {
+                let encoded = wire::EncodedSubject::decode(payload.clone())?;
                 let subject = wire::Subject::decode(payload)?;
                 let pod = subject.pod.unwrap_or_default();
-                let container = subject.container.unwrap_or_default();
+                let container = Container {
+                    encoded_bytes: encoded.container.len() as u64,
+                    ..subject.container.unwrap_or_default()
+                };
                 match self.plugin.create(&pod, &container, timeout).await {
                     Ok(adjust) => Ok(wire::CreateContainerResponse {
                         adjust: Some(adjust),

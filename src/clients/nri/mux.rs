@@ -8,7 +8,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 /// The runtime hands a whole frame to one read of 4096 bytes, and drops the connection if it does not fit.
 const MAX_FRAME_OUT: usize = 4096;
 /// NRI 0.6 sends a node's whole state in one message, so this is far above ttrpc's own 4 MiB.
-const MAX_MESSAGE_IN: usize = 64 << 20;
+pub(super) const MAX_MESSAGE_IN: usize = 64 << 20;
 const FRAME_HEADER: usize = 8;
 const MESSAGE_HEADER: usize = 10;
 

@@ -5,13 +5,17 @@ use std::cell::RefCell;
 use super::*;
 
 #[derive(Default)]
-struct Recorder(RefCell<Vec<String>>);
+struct Recorder(RefCell<Vec<String>>, NodeState);
 
 impl Plugin for Recorder {
     const NAME: &str = "recorder";
     const INDEX: &str = "10";
     const EVENTS: &[Event] = &[Event::SandboxStarted, Event::ContainerStopped];
     const VALIDATES: bool = true;
+
+    async fn expected_state(&self, _: &str, _: Duration) -> Result<NodeState, String> {
+        Ok(self.1.clone())
+    }
 
     fn synchronized(&self, runtime: &str, pods: Vec<Sandbox>, containers: Vec<Container>) {
         self.0.borrow_mut().push(format!(
@@ -40,6 +44,7 @@ fn session(plugin: &Recorder) -> Session<'_, Recorder> {
         plugin,
         runtime: String::new(),
         longest_stall: None,
+        unsent: NodeState::default(),
         pods: Vec::new(),
         containers: Vec::new(),
     }
@@ -273,4 +278,44 @@ async fn a_validator_subscribes_only_where_the_runtime_knows_of_them() {
             .unwrap()
             .is_empty()
     );
+}
+
+#[tokio::test]
+async fn a_registration_is_broken_off_before_a_part_that_could_crash_the_runtime() {
+    let objects = |kind: &str, count, bytes| {
+        let object = |n| split::Object {
+            id: format!("{kind}{n}"),
+            pod: String::new(),
+            bytes,
+        };
+        (0..count).map(object).collect()
+    };
+    for (pods_left, goes_on) in [(4, true), (3, false)] {
+        let state = NodeState {
+            pods: objects("p", 4 + pods_left, 1000),
+            containers: [objects("c", 6, 1000), objects("large", 6, 960_000)].concat(),
+            may_lack_pods: false,
+        };
+        let plugin = Recorder(RefCell::default(), state);
+        let mut session = session(&plugin);
+        call(&mut session, "Configure", configure(2000))
+            .await
+            .unwrap()
+            .unwrap();
+        let pod = |n| Sandbox {
+            id: format!("p{n}"),
+            ..Sandbox::default()
+        };
+        let container = |n| Container {
+            id: format!("c{n}"),
+            ..Container::default()
+        };
+        let part = wire::SynchronizeRequest {
+            pods: (0..4).map(pod).collect(),
+            containers: (0..6).map(container).collect(),
+            more: true,
+        };
+        let answer = call(&mut session, "Synchronize", part).await;
+        assert_eq!(answer.is_ok(), goes_on, "{pods_left}");
+    }
 }

@@ -16,6 +16,11 @@ impl Sandbox {
 }
 
 impl Container {
+    /// Its size in NRI's messages. It is known only at its creation.
+    pub(crate) fn bytes(&self) -> usize {
+        self.encoded_bytes.try_into().unwrap_or(usize::MAX >> 1)
+    }
+
     /// Each variable's name and value.
     pub(crate) fn variables(&self) -> impl Iterator<Item = (String, String)> {
         self.env.iter().filter_map(|pair| {

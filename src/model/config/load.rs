@@ -286,6 +286,24 @@ mod tests {
     }
 
     #[test]
+    fn a_containers_size_is_a_quantity_that_leaves_room_for_a_container() {
+        for (text, want) in [
+            ("440Ki", Some(Some(450_560))),
+            ("1M", Some(Some(1_000_000))),
+            ("450000", Some(Some(450_000))),
+            ("0", Some(None)),
+            ("''", Some(None)),
+            ("440", None),
+            ("440KB", None),
+            ("1m", None),
+        ] {
+            let config = parse(format!("nri: {{maxContainerSize: {text}}}").as_bytes());
+            let size = config.ok().map(|config| config.nri.max_container_size);
+            assert_eq!(size, want, "{text}");
+        }
+    }
+
+    #[test]
     fn every_mistake_is_reported_with_key_and_line() {
         let text = "\
 mode: enforcing

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use self::catalogue::Entry;
 use self::defined::Definition;
-pub(crate) use self::load::{Tolerated, load_tolerantly, parse_tolerantly};
+pub(crate) use self::load::{load_tolerantly, parse_tolerantly};
 pub use self::load::{load, parse};
 pub use self::values::{Address, Cloud, Span};
 use crate::model::object::ObjectKind;
@@ -142,6 +142,8 @@ sections! {
     Nri {
         quiet_wait: Span = Span::seconds(300),
         wake_kubelet: bool = false,
+        #[serde(deserialize_with = "values::size")]
+        max_container_size: Option<usize> = None,
     }
     Metrics {
         retention: Span = Span::seconds(1800),

@@ -8,7 +8,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 use url::Url;
 
-use crate::model::text;
+use crate::model::{quantity, text};
 
 /// A duration, written as `1m30s` or as a number of seconds.
 #[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq)]
@@ -155,5 +155,20 @@ pub(super) fn absolute<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::
         Ok(path)
     } else {
         Err(D::Error::custom("must be an absolute path below /"))
+    }
+}
+
+/// A container's size, as a Kubernetes quantity. 0 and an empty string stand for no limit.
+pub(super) fn size<'de, D: Deserializer<'de>>(from: D) -> Result<Option<usize>, D::Error> {
+    /// A container that has nothing of its own comes close to this, so a lower limit would refuse all.
+    const LEAST: f64 = (32 << 10) as f64;
+    let value = serde_json::Value::deserialize(from)?;
+    match quantity::parse(&value) {
+        _ if value == "" => Ok(None),
+        Some(0.0) => Ok(None),
+        Some(bytes) if bytes >= LEAST => Ok(Some(bytes as usize)),
+        _ => Err(D::Error::custom(format!(
+            "{value} is not a size of at least 32Ki, such as 440Ki"
+        ))),
     }
 }

@@ -20,7 +20,10 @@ pub(super) fn in_status(status: &Status, summary: &mut Summary) {
         .or_default() += 1;
 
     let gate = match status.gate {
-        GateState::Dead => Some("it is dead".to_owned()),
+        GateState::Dead => Some(match &status.gate_aside {
+            Some(why) => format!("it stands aside: {why}"),
+            None => "it is dead".to_owned(),
+        }),
         GateState::Off => Some("it is switched off".to_owned()),
         GateState::Absent | GateState::Running => None,
     };
@@ -33,6 +36,10 @@ pub(super) fn in_status(status: &Status, summary: &mut Summary) {
         ),
         ("Daemons with no API server", no_api_server),
         ("Gates that do not guard", gate),
+        (
+            "Nodes whose pods are too large for NRI",
+            status.registration_problem().cloned(),
+        ),
         (
             "Configurations with mistakes",
             status.config_problem.clone(),
@@ -94,6 +101,9 @@ pub(super) fn in_doctors_report(node: &str, report: &str, summary: &mut Summary)
     for (check, why) in failures {
         summary.add(&format!("Failed checks of {check}"), node, why.into());
     }
+    for warning in report.lines().filter_map(|line| line.strip_prefix("WARN")) {
+        *summary.warnings.entry(warning.trim().into()).or_default() += 1;
+    }
 }
 
 #[cfg(test)]
@@ -134,6 +144,17 @@ mod tests {
         ] {
             assert!(text.contains(want), "{want}\n{text}");
         }
+    }
+
+    #[test]
+    fn a_doctors_warning_shows_once_and_fails_nothing() {
+        let mut summary = Summary::default();
+        for node in ["a", "b"] {
+            in_doctors_report(node, "WARN  version: too new\n", &mut summary);
+        }
+        let text = summary.to_string();
+        assert!(text.contains("Warning:  version: too new (on 2)"), "{text}");
+        assert!(summary.is_well());
     }
 
     #[test]

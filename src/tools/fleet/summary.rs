@@ -28,6 +28,8 @@ pub(crate) struct Summary {
     pub pods: Option<usize>,
     pub served_pods: Option<usize>,
     pub passed_checks: Option<usize>,
+    /// What `doctor` does not know to work.
+    pub warnings: Counts,
     /// By their kind.
     problems: BTreeMap<String, Vec<Problem>>,
 }
@@ -97,6 +99,9 @@ impl fmt::Display for Summary {
         }
         if let Some(passed) = self.passed_checks {
             writeln!(f, "Checks:   {passed} passed")?;
+        }
+        for (warning, nodes) in &self.warnings {
+            writeln!(f, "Warning:  {warning} (on {nodes})")?;
         }
         writeln!(f)?;
         if self.is_well() {

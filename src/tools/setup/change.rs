@@ -82,7 +82,10 @@ impl<'a> Change<'a> {
     }
 
     fn is_in_effect(&self) -> bool {
-        self.setup.nri_answers() && (self.gate.is_none() || GateFolder::on_node().is_running())
+        let files = GateFolder::on_node();
+        // A restart would not bring back a gate that stands aside.
+        let has_gate = files.is_running() || files.aside().is_some();
+        self.setup.nri_answers() && (self.gate.is_none() || has_gate)
     }
 
     fn edits_for(&self, in_force: &DocumentMut) -> Result<BTreeMap<PathBuf, Edit>> {
@@ -144,9 +147,10 @@ impl<'a> Change<'a> {
         }
         let Err(error) = result else {
             files::remove(&GateFolder::on_node().setup_failure_record())?;
-            match self.gate {
-                Some(_) => println!("NRI is on, and the gate is running"),
-                None => println!("NRI is on"),
+            match (self.gate, GateFolder::on_node().aside()) {
+                (Some(_), Some(why)) => println!("NRI is on, and the gate stands aside: {why}"),
+                (Some(_), None) => println!("NRI is on, and the gate is running"),
+                (None, _) => println!("NRI is on"),
             }
             return Ok(());
         };
@@ -196,6 +200,11 @@ impl<'a> Change<'a> {
         journal.save(folder())?;
         let socket = self.setup.nri_socket.as_os_str().as_encoded_bytes();
         fs::write(GateFolder::on_node().socket_record(), socket)?;
+        let state = in_force.get("state").and_then(|state| state.as_str());
+        fs::write(
+            GateFolder::on_node().runtime_state_record(),
+            state.unwrap_or(gate_folder::USUAL_RUNTIME_STATE),
+        )?;
         install_gate(&path, gate.program)
     }
 

@@ -11,6 +11,7 @@ mod unattended;
 mod validator;
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -206,6 +207,11 @@ fn install_gate(path: &Path, program: &[u8]) -> Result<()> {
             .context("the gate would not start on this host")?;
         fs::rename(&tried, path)?;
     }
+    // On the oldest containerd, a gate stands aside by taking away its own right to be run.
+    let has_been_fatal = GateFolder::on_node().registrations().has_been_fatal();
+    if !has_been_fatal {
+        fs::set_permissions(path, fs::Permissions::from_mode(0o755))?;
+    }
     fs::File::options()
         .create(true)
         .append(true)
@@ -220,6 +226,8 @@ fn remove_gate(path: &Path) -> Result<()> {
         &shared.presence(),
         &shared.supervisor_lock(),
         &shared.socket_record(),
+        &shared.runtime_state_record(),
+        &shared.registrations_record(),
     ] {
         files::remove(file)?;
     }

@@ -12,6 +12,10 @@ pub const NAMESPACE: &str = "bookend";
 
 /// Runs `helm upgrade --install` with the AKS preset, since the node is laid out as one, and `more` on top.
 pub fn apply(more: Value) {
+    try_apply(more).unwrap();
+}
+
+pub fn try_apply(more: Value) -> anyhow::Result<String> {
     let (repository, tag) = image::BOOKEND.split_once(':').unwrap();
     let mut config = daemon::config(json!({"mode": "enforce", "aws": {"enabled": true}}));
     for section in ["azure", "vault"] {
@@ -32,7 +36,6 @@ pub fn apply(more: Value) {
         &line,
         &[&chart, &"-f", &chart.join("values-aks.yaml"), &"-f", &file],
     ))
-    .unwrap();
 }
 
 /// Waits until the DaemonSet's one pod is of its newest version and is Ready, and gives it.

@@ -3,11 +3,15 @@
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getpgid};
 
+use crate::node::incidents::Disturbance;
 use crate::{status_field, until_true};
 
 /// Dropping it lets the process go on, so a test that fails leaves nothing stopped for the next.
 #[must_use]
-pub struct Frozen(Pid);
+pub struct Frozen {
+    pid: Pid,
+    _disturbance: Option<Disturbance>,
+}
 
 impl Frozen {
     /// The process has to be in another group than ours. The tests of all nodes share one group, which the end of any node
@@ -19,8 +23,13 @@ impl Frozen {
             getpgid(None),
             "start it with process_group(0)"
         );
+        let name = status_field(pid, "Name:");
+        let speaks_nri = name.contains("bookend") || name == "containerd";
+        let frozen = Self {
+            pid,
+            _disturbance: speaks_nri.then(Disturbance::loses_nri),
+        };
         kill(pid, Signal::SIGSTOP).unwrap();
-        let frozen = Self(pid);
         until_true("the process to freeze", || {
             status_field(pid, "State:") == "T"
         });
@@ -30,6 +39,6 @@ impl Frozen {
 
 impl Drop for Frozen {
     fn drop(&mut self) {
-        let _ = kill(self.0, Signal::SIGCONT);
+        let _ = kill(self.pid, Signal::SIGCONT);
     }
 }

@@ -306,6 +306,14 @@ fn e_the_chart_installs_upgrades_under_load_and_uninstalls_while_crashing() {
         "from 1.34 the DaemonSet's own account has no rights"
     );
 
+    // The schema cannot tell that this is no duration.
+    let bad = json!({"config": {"vault": {"renderInterval": "5 moons"}}});
+    let error = chart::try_apply(bad).unwrap_err().to_string();
+    assert!(error.contains("bookend-check-config"), "{error}");
+    let log = must("kubectl -n bookend logs job/bookend-check-config");
+    assert!(log.contains("vault.renderInterval"), "{log}");
+    assert!(!must("kubectl -n bookend get configmap bookend -o yaml").contains("moons"));
+
     let job = Template::new([
         sidecar("azwi-proxy", "--on exit:2"),
         needs_identity("main", "test -s /vault/secrets/password"),

@@ -12,6 +12,7 @@ use serde_json::json;
 use testkit::daemon::{self, Daemon, Gate};
 use testkit::frozen::Frozen;
 use testkit::node::Service;
+use testkit::node::incidents::Disturbance;
 use testkit::pod::with;
 use testkit::{must, pause, until_true, vault};
 
@@ -189,6 +190,7 @@ impl Victims {
             kill(gate, Signal::SIGKILL).unwrap();
             until_true("the gate to end", || self.gate.serving() != Some(gate));
         } else {
+            let _disturbance = Disturbance::loses_nri();
             // Its supervisor may kill it before the thaw.
             kill(gate, Signal::SIGSTOP).unwrap();
             pause(OUTAGE_SECONDS);

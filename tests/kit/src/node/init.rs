@@ -10,6 +10,7 @@ use nix::sys::wait::{WaitPidFlag, waitpid};
 
 use super::{
     ADDRESS, CA, FOLDER, KUBECONFIG, METADATA_ADDRESS, NAME, SERVICE_ADDRESS, cgroups, files,
+    incidents,
 };
 use crate::{api, command, pause, run as run_to_end};
 
@@ -180,13 +181,16 @@ fn supervise() -> Result<()> {
     }
     fs::write("ready", "")?;
     loop {
-        while let Some(pid) = waitpid(None, Some(WaitPidFlag::WNOHANG))
-            .ok()
-            .and_then(|status| status.pid())
+        while let Ok(status) = waitpid(None, Some(WaitPidFlag::WNOHANG))
+            && let Some(pid) = status.pid()
         {
-            if let Some(name) = running.remove(&pid.as_raw()) {
-                fs::remove_file(format!("{name}.pid"))?;
+            let Some(name) = running.remove(&pid.as_raw()) else {
+                continue;
+            };
+            if name == "containerd" {
+                incidents::record_containerds_end(status);
             }
+            fs::remove_file(format!("{name}.pid"))?;
         }
         for (name, arguments) in services() {
             if !running.values().any(|known| *known == name)

@@ -6,6 +6,7 @@
 
 mod cgroups;
 mod files;
+pub mod incidents;
 pub mod init;
 
 use std::fs::{self, File};
@@ -110,8 +111,9 @@ impl Node {
         Ok(node)
     }
 
-    /// Ends the node as Ctrl-C would, by closing the warden's pipe, and checks that nothing is left of it.
+    /// Ends the node as Ctrl-C would, by closing the warden's pipe, and checks its logs and that nothing is left of it.
     pub fn end(self) -> Result<()> {
+        incidents::check(&self.folder)?;
         let group = format!("bookend-node-{}", self.warden.id());
         let init = format!("/proc/{}", self.init);
         drop(self);
@@ -220,12 +222,19 @@ impl Service {
     }
 }
 
+fn containerd_is_one_of(versions: &[&str]) -> bool {
+    let said = crate::must("containerd --version").replace(" v", " ");
+    versions.iter().any(|version| said.contains(version))
+}
+
 /// Whether the node's containerd has validators, as 2.2 and later have.
 pub fn containerd_validates() -> bool {
-    let version = crate::must("containerd --version");
-    ![" 1.", " 2.0.", " 2.1."]
-        .iter()
-        .any(|old| version.replace(" v", " ").contains(old))
+    !containerd_is_one_of(&[" 1.", " 2.0.", " 2.1."])
+}
+
+/// Whether it sends a plugin a large state in parts, as all do but Debian's 1.7.
+pub fn containerd_splits_state() -> bool {
+    !containerd_is_one_of(&[" 1.7.24"])
 }
 
 /// How often containerd's log has this text.

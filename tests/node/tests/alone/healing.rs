@@ -9,6 +9,7 @@ use serde_json::json;
 use testkit::api::{self, Namespace};
 use testkit::daemon::{self, Daemon, Gate, node_setup};
 use testkit::frozen::Frozen;
+use testkit::node::incidents::Disturbance;
 use testkit::node::{self, Service, containerd_logged};
 use testkit::pod::*;
 use testkit::{WAIT_LIMIT, must, pause, status_field, until_true};
@@ -26,6 +27,7 @@ fn asking() -> Template {
 
 /// Both are stopped first, so that neither can replace the other.
 pub fn kill_both(gate: &Gate) {
+    let _disturbance = Disturbance::loses_nri();
     let [serving, supervisor] = gate.pair();
     for (pid, signal) in [
         (serving, Signal::SIGSTOP),
@@ -38,6 +40,7 @@ pub fn kill_both(gate: &Gate) {
 
 /// The time until another gate serves: from the signal, or from when containerd gave up waiting for a frozen gate.
 fn gap_after(gate: &Gate, signal: Signal) -> Duration {
+    let _disturbance = Disturbance::loses_nri();
     let [old, _] = gate.pair();
     let mut give_ups = containerd_logged(GAVE_UP_ON_GATE);
     let mut since = Instant::now();
@@ -247,6 +250,7 @@ fn a_creation_that_overruns_kubelets_deadline_drops_both_plugins_and_both_come_b
     let gate = Gate::install();
     let daemon = Daemon::start(json!({}));
     let pod = refused_pod(&team);
+    let _disturbance = Disturbance::loses_nri();
     let deadline = ShortDeadline::set();
     let give_ups = containerd_logged(GAVE_UP_ON_GATE);
     let mut attempts = 0..;

@@ -1,5 +1,6 @@
 //! Tests that start their own daemons and disturb the node, and so run one at a time.
 
+mod bad_config;
 mod bare;
 mod gate;
 mod healing;
@@ -9,6 +10,7 @@ mod large;
 mod modes;
 mod moving;
 mod outages;
+mod oversized;
 mod upgrades;
 mod wake;
 

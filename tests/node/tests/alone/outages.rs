@@ -1,7 +1,8 @@
 //! When what Bookend depends on is away, or Bookend itself.
 
-use std::fs;
-use std::time::Instant;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -138,8 +139,39 @@ fn a_sidecars_exit_waits_for_a_containerd_that_is_restarting() {
     assert_eq!(daemon::logged(&pod, "stopped"), "it exited with 2");
 }
 
+/// Another writer, which takes all space as soon as it is free, until it is dropped.
+struct Filler {
+    path: &'static str,
+    _running: mpsc::Sender<()>,
+}
+
+impl Filler {
+    fn start(path: &'static str) -> Self {
+        let mut file = fs::File::create(path).unwrap();
+        let mut fill = move || io::copy(&mut io::repeat(1), &mut file).unwrap_err();
+        fill();
+        let (running, stopped) = mpsc::channel();
+        std::thread::spawn(move || {
+            let pause = Duration::from_millis(2);
+            while stopped.recv_timeout(pause) == Err(mpsc::RecvTimeoutError::Timeout) {
+                fill();
+            }
+        });
+        Self {
+            path,
+            _running: running,
+        }
+    }
+}
+
+impl Drop for Filler {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(self.path);
+    }
+}
+
 #[test]
-fn a_full_tmpfs_refuses_new_pods_and_keeps_running_ones_fresh() {
+fn a_full_tmpfs_refuses_new_pods_and_still_refreshes_and_releases_the_others() {
     let team = team("full");
     // Their folders would be freed later, and make room.
     until_true("earlier tests' pods to go", || {
@@ -155,34 +187,41 @@ fn a_full_tmpfs_refuses_new_pods_and_keeps_running_ones_fresh() {
     .ready();
     let running = team.pod("running", &server());
     let path = format!("/proc/{}/root{AZURE_TOKEN}", running.pid("app"));
-    let mut fillers = 0..;
-    // A refresh may free a page just after the first filling.
-    until_true("the reserve to be drawn on", || {
-        fs::write(
-            format!("/run/small/filler{}", fillers.next().unwrap()),
-            vec![1; 2 << 20],
-        )
-        .unwrap_err();
-        pause(0.5);
-        !fs::exists("/run/small/reserve").unwrap()
-    });
+    let late = Template::new([sidecar("side", ""), shell("main", "echo ran")])
+        .bookend("sidecars", "side")
+        .bookend("wait-for-sidecars", "true")
+        .bookend("ready.side", "tcp:9");
+    let held = ["a", "b", "c"].map(|name| team.pod(name, &late));
+    for pod in &held {
+        pod.reaches("main", "running");
+    }
+
+    let filler = Filler::start("/run/small/filler");
+    for pod in &held {
+        let release =
+            json!({"metadata": {"annotations": {"bookend.dev/wait-for-sidecars": "false"}}});
+        api::send("PATCH", &pod.path(), &release);
+        pod.logs("main", "ran");
+    }
     let new = team.pod("new", &server());
     new.event("the file system of /run/small is full");
-    let before = fs::read_to_string(&path).unwrap();
-    let after = until("a refresh", || {
-        Some(fs::read_to_string(&path).unwrap()).filter(|token| *token != before)
-    });
-    cloud::verify(&after, "api://AzureADTokenExchange").unwrap();
-    must("find /run/small -name filler* -delete");
+    for _ in 0..3 {
+        let before = fs::read_to_string(&path).unwrap();
+        let after = until("a refresh", || {
+            Some(fs::read_to_string(&path).unwrap()).filter(|token| *token != before)
+        });
+        cloud::verify(&after, "api://AzureADTokenExchange").unwrap();
+    }
+    drop(filler);
     new.reaches("app", "running");
     until_true("the new pod's spec to be stored", || {
         fs::exists(format!("/run/small/v1/{}/pod.json", new.uid)).unwrap()
     });
 }
 
-#[test]
-fn the_endpoint_fails_while_bookend_is_down_and_is_back_within_a_second_without_nri() {
-    let team = team("endpoint-away");
+/// The time from the start of a daemon that has no NRI to the endpoint's first answer.
+fn endpoint_outage(namespace: &str) -> Duration {
+    let team = team(namespace);
     let daemon = Daemon::start(json!({}));
     let pod = team.pod("app", &server().endpoint());
     pod.reaches("app", "running");
@@ -194,19 +233,13 @@ fn the_endpoint_fails_while_bookend_is_down_and_is_back_within_a_second_without_
         pod.in_network("app", || ask().err().map(|error| error.kind())),
         Some(std::io::ErrorKind::ConnectionRefused)
     );
-    // A busy machine can make any one start slow, but it cannot make a start that waits for NRI quick.
-    until_true("a start that answers within a second", || {
-        let began = Instant::now();
-        let daemon = Daemon::spawn(json!({}), "bookend run --nri-socket /run/no-such.sock");
-        let (status, time) = pod.in_network("app", || {
-            let answer = until("an answer", || ask().ok());
-            (answer.status, began.elapsed())
-        });
-        assert_eq!(status, 200);
-        until_true("the status to name the cause", || {
-            text(&daemon.status()["nri"]["detail"]).contains("bookend node-setup")
-        });
-        time.as_millis() < 1000
+    let began = Instant::now();
+    let daemon = Daemon::spawn(json!({}), "bookend run --nri-socket /run/no-such.sock");
+    let answer = pod.in_network("app", || until("an answer", || ask().ok()));
+    let time = began.elapsed();
+    assert_eq!(answer.status, 200);
+    until_true("the status to name the cause", || {
+        text(&daemon.status()["nri"]["detail"]).contains("bookend node-setup")
     });
     assert!(
         cloud::cloud()
@@ -214,6 +247,19 @@ fn the_endpoint_fails_while_bookend_is_down_and_is_back_within_a_second_without_
             .iter()
             .all(|(_, path)| !path.contains("away"))
     );
+    time
+}
+
+#[test]
+fn the_endpoint_fails_while_bookend_is_down_and_comes_back_without_nri() {
+    endpoint_outage("endpoint-away");
+}
+
+#[test]
+#[ignore = "it measures time, so the suite gate-gap runs it while nothing else runs"]
+fn the_endpoint_is_back_within_a_second() {
+    let time = endpoint_outage("endpoint-timed");
+    assert!(time < Duration::from_secs(1), "{time:?}");
 }
 
 #[test]
