@@ -36,8 +36,10 @@ mod compat;
 pub use compat::paths::*;
 
 /// What the fuzz targets check of the parsers that are not public.
-#[cfg(fuzzing)]
-pub mod properties {
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing {
+    pub use crate::tools::explain::fuzzing::{Keys, explain};
+
     pub fn hcl(input: &[u8]) {
         crate::providers::vault::hcl::check_properties(input);
     }

@@ -1,7 +1,3 @@
 #![no_main]
 
-#[allow(dead_code, reason = "each target uses one of the properties")]
-#[path = "../../tests/parsers/properties.rs"]
-mod properties;
-
-libfuzzer_sys::fuzz_target!(|input: &[u8]| properties::annotations(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| drop(bookend_fuzz::annotations(input)));

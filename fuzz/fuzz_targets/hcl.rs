@@ -1,8 +1,3 @@
-#![cfg_attr(fuzzing, no_main)]
+#![no_main]
 
-#[cfg(fuzzing)]
-libfuzzer_sys::fuzz_target!(|input: &[u8]| bookend::properties::hcl(input));
-
-/// The library exports its properties only under `cargo fuzz`.
-#[cfg(not(fuzzing))]
-fn main() {}
+libfuzzer_sys::fuzz_target!(|input: &[u8]| bookend_fuzz::hcl(input));

@@ -1,8 +1,3 @@
-#![cfg_attr(fuzzing, no_main)]
+#![no_main]
 
-#[cfg(fuzzing)]
-libfuzzer_sys::fuzz_target!(|value: &str| bookend::properties::references(value));
-
-/// The library exports its properties only under `cargo fuzz`.
-#[cfg(not(fuzzing))]
-fn main() {}
+libfuzzer_sys::fuzz_target!(|input: &str| bookend_fuzz::references(input));

@@ -31,6 +31,7 @@ pub fn all() -> Result<()> {
     run_steps([
         cargo("test --locked"),
         cargo("test --locked -p xtask -p testkit"),
+        cargo("test --locked -p bookend-fuzz"),
     ])?;
     manifests(false)?;
     chart_rights()

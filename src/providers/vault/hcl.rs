@@ -254,7 +254,7 @@ fn interpolation_length(text: &str) -> Option<usize> {
 }
 
 /// What holds for any input: there is no panic, line ends make no difference, and an error has its line.
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzzing"))]
 pub(crate) fn check_properties(input: &[u8]) {
     let result = parse(input);
     if let Err(why) = &result {

@@ -126,7 +126,7 @@ fn write(path: &str, body: Option<&str>) -> Result<Call, String> {
 }
 
 /// What holds for any value: there is no panic, no reference is left as text, and no path climbs.
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzzing"))]
 pub(crate) fn check_properties(value: &str) {
     let parts = match parse("NAME", value) {
         Ok(parts) => parts,

@@ -15,7 +15,7 @@ use crate::sidecars::{classify, start};
 
 /// Where a key has an effect.
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+pub(super) enum Place {
     PodLabel,
     PodAnnotation,
     AccountAnnotation,
@@ -56,7 +56,7 @@ enum Meaning {
 /// The keys that Bookend and its providers read.
 pub(super) struct Vocabulary {
     /// Every key, as a pattern, once for each of its places.
-    known: Vec<(String, Place)>,
+    pub known: Vec<(String, Place)>,
     own_prefixes: Vec<&'static str>,
     optional_variables: Vec<&'static str>,
     /// A cluster's pods share most of their keys, and the search for a misspelling is slow.

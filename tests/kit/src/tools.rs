@@ -95,6 +95,7 @@ pub fn node_programs() -> Result<PathBuf> {
 /// Installs all that `cargo xtask test` needs.
 pub fn all() -> Result<()> {
     node_programs()?;
+    apt("g++")?; // for libFuzzer
     linters()?;
     python()?;
     promtool()?;
