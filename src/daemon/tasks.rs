@@ -76,20 +76,11 @@ impl Tasks {
     pub(super) fn restore(&self) {
         for uid in self.store.pods() {
             if let Ok(folder) = self.store.folder(&uid) {
+                // What cannot be read now is made up for: by the watch, and by the pod's task.
                 self.pods.restore(&uid, folder.load(POD_RECORD));
-                self.expect_stored_grants(&uid, &folder);
+                let _ = expect_stored_grants(&self.pods.entry(&uid), &folder);
             }
         }
-    }
-
-    /// Only the folder tells of a provider that has left the configuration.
-    fn expect_stored_grants(&self, uid: &str, folder: &Folder) {
-        let plans = folder.records::<Plan>();
-        self.pods.entry(uid).state.send_modify(|state| {
-            for (provider, _) in plans.iter().filter(|(_, plan)| plan.grant().is_some()) {
-                state.preparation_mut(provider);
-            }
-        });
     }
 
     pub(super) fn start_all(self: &Arc<Self>) {
@@ -226,7 +217,9 @@ impl Tasks {
         let mut configs = self.services.config.clone();
         let mut begun = BTreeSet::new();
         let mut preparers = FuturesUnordered::new();
+        let mut knows_grants = false;
         loop {
+            knows_grants = knows_grants || expect_stored_grants(entry, folder).is_ok();
             let config = configs.borrow_and_update().clone();
             let names = entry.state.borrow().provider_names(&config);
             for provider in names.into_iter().filter(|name| begun.insert(name.clone())) {
@@ -243,6 +236,7 @@ impl Tasks {
             tokio::select! {
                 Some(()) = preparers.next() => {}
                 _ = configs.changed() => {}
+                () = tokio::time::sleep(WAITING_POD_RETRY), if !knows_grants => {}
             }
         }
     }
@@ -306,6 +300,17 @@ impl Tasks {
             }
         }
     }
+}
+
+/// Only the folder tells of a provider that has left the configuration.
+fn expect_stored_grants(entry: &Entry, folder: &Folder) -> std::io::Result<()> {
+    let plans = folder.records::<Plan>()?;
+    for (provider, _) in plans.iter().filter(|(_, plan)| plan.grant().is_some()) {
+        entry
+            .state
+            .send_modify(|state| _ = state.preparation_mut(provider));
+    }
+    Ok(())
 }
 
 async fn until_next_pass(health: &Health) {

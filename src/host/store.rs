@@ -158,19 +158,25 @@ impl Folder {
     }
 
     /// The records that are of this type, with their names.
-    pub(crate) fn records<T: DeserializeOwned>(&self) -> Vec<(String, T)> {
-        let read = |entry: fs::DirEntry| {
-            let name = entry
-                .file_name()
-                .to_str()?
-                .strip_suffix(".json")?
-                .to_owned();
-            let record = parse(&fs::read(entry.path()).ok()?)?;
+    pub(crate) fn records<T: DeserializeOwned>(&self) -> io::Result<Vec<(String, T)>> {
+        let mut records = Vec::new();
+        if !self.path.try_exists()? {
+            return Ok(records);
+        }
+        for entry in fs::read_dir(&self.path)? {
+            let entry = entry?;
+            let file = entry.file_name().to_string_lossy().into_owned();
             // A name with a dot is that of a file which was being written.
-            (!name.starts_with('.')).then_some((name, record))
-        };
-        let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
-        entries.filter_map(read).collect()
+            let name = file
+                .strip_suffix(".json")
+                .filter(|_| !file.starts_with('.'));
+            if let Some(name) = name
+                && let Some(record) = parse(&fs::read(entry.path())?)
+            {
+                records.push((name.into(), record));
+            }
+        }
+        Ok(records)
     }
 
     pub fn save(&self, name: &str, record: &impl Serialize) -> Result<()> {
