@@ -11,6 +11,7 @@ use super::given::SEEN;
 use super::hold::{self, Hold};
 use super::policy_v1::{FirstKeys, Stored};
 use super::preparation::Preparation;
+use super::size::{self, Size};
 use super::{ProviderState, Request, Verdict, admit};
 use crate::clients::nri::{Container, Sandbox};
 use crate::model::config::{Config, Mode, Namespaces};
@@ -40,6 +41,7 @@ pub struct Policy {
     pub(crate) rules: Vec<Rule>,
     pub(crate) start: StartRule,
     pub(crate) daemon: Option<Daemon>,
+    pub(super) max_container_size: Option<usize>,
     #[serde(flatten)]
     pub(super) first_keys: FirstKeys,
 }
@@ -84,11 +86,14 @@ impl Default for Policy {
 
 /// Static pods and Bookend's own are never held up: the node cannot recover without them.
 pub fn is_exempt(pod: &Sandbox) -> bool {
+    is_static(pod) || is_on(&pod.labels, OWN_POD)
+}
+
+pub(super) fn is_static(pod: &Sandbox) -> bool {
     // Kubelet sets this annotation itself, over any that a pod's author wrote.
     pod.annotations
         .get("kubernetes.io/config.source")
         .is_some_and(|source| source != "api")
-        || is_on(&pod.labels, OWN_POD)
 }
 
 /// How often kubelet has restarted the container.
@@ -157,6 +162,7 @@ impl Policy {
                 is_for_all: config.sidecars.wait_for_sidecars,
             },
             daemon: None,
+            max_container_size: config.nri.max_container_size,
             first_keys: FirstKeys::of(config),
         }
     }
@@ -208,6 +214,18 @@ impl Policy {
         } else {
             Need::Maybe
         }
+    }
+
+    /// Why the gate refuses this container for its size, if it does.
+    pub(crate) fn refusal_for_size(&self, pod: &Sandbox, container: &Container) -> Option<String> {
+        if self.mode_in(&pod.namespace) != Mode::Enforce {
+            return None;
+        }
+        let size = Size {
+            own: container.bytes(),
+            added: 0,
+        };
+        size.over_operators_limit(size::limit_for(pod, self.max_container_size))
     }
 
     /// The provider for whose sake the gate refuses this container, or `hold::NAME`.

@@ -68,6 +68,7 @@ pub(super) struct Stored {
     #[serde(default)]
     start: StartRule,
     daemon: Option<Daemon>,
+    max_container_size: Option<usize>,
     #[serde(flatten)]
     first_keys: FirstKeys,
 }
@@ -81,6 +82,7 @@ impl From<Stored> for Policy {
             rules: stored.rules.unwrap_or_else(|| stored.first_keys.rules()),
             start: stored.start,
             daemon: stored.daemon,
+            max_container_size: stored.max_container_size,
             first_keys: stored.first_keys,
         }
     }

@@ -2,12 +2,25 @@
 //!
 //! Large containers can keep every plugin from registering with NRI: see `clients::nri::split`.
 
+use super::policy::is_static;
 use super::{Cause, Refusal, Verdict};
+use crate::clients::nri::Sandbox;
 use crate::model::config::Mode;
-use crate::model::size_limits::{INJECTION_ALLOWANCE, SAFE_CONTAINER_BYTES};
+use crate::model::limits::{INJECTION_ALLOWANCE, SAFE_CONTAINER_BYTES};
+use crate::model::pod::{OWN_POD, is_on};
 
 /// What stands for a provider in the log and the metrics.
 const NAME: &str = "size";
+
+/// What `nri.maxContainerSize` comes to for this pod.
+pub(crate) fn limit_for(pod: &Sandbox, configured: Option<usize>) -> Option<usize> {
+    let limit = configured.filter(|_| !is_static(pod))?;
+    // No limit may hold up Bookend's own pod, which is small. But any pod's author can set its label.
+    match is_on(&pod.labels, OWN_POD) {
+        true => Some(limit.max(SAFE_CONTAINER_BYTES)),
+        false => Some(limit),
+    }
+}
 
 /// A container's bytes, as NRI counts them.
 #[derive(Clone, Copy)]
@@ -107,6 +120,19 @@ mod tests {
             matches!(judge(Mode::Observe), Verdict::Start(start) if start.would_refuse.len() == 1)
         );
         assert_eq!(judge(Mode::Drain), Verdict::Start(Default::default()));
+    }
+
+    #[test]
+    fn only_a_static_pod_has_no_limit() {
+        let limit = Some(32 << 10);
+        let mut pod = Sandbox::default();
+        assert_eq!(limit_for(&pod, limit), limit);
+        pod.labels.insert(OWN_POD.into(), "true".into());
+        assert_eq!(limit_for(&pod, limit), Some(SAFE_CONTAINER_BYTES));
+        assert_eq!(limit_for(&pod, None), None);
+        let source = "kubernetes.io/config.source";
+        pod.annotations.insert(source.into(), "file".into());
+        assert_eq!(limit_for(&pod, limit), None);
     }
 
     #[test]

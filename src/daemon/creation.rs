@@ -9,10 +9,10 @@ use crate::admission::given::Given;
 use crate::admission::hold::{Attempts, Hold, Start, Subject};
 use crate::admission::policy::{Need, Policy, restart_count};
 use crate::admission::preparation::Preparation;
-use crate::admission::{Cause, ProviderState, Request, Verdict, admit, first_in_line};
+use crate::admission::{Cause, ProviderState, Request, Verdict, admit, first_in_line, size};
 use crate::clients::nri::{Adjustment, Container, Sandbox};
 use crate::model::config::Mode;
-use crate::model::size_limits::REFUSED_BYTES;
+use crate::model::limits::REFUSED_BYTES;
 use crate::model::time::Moment;
 use crate::providers::starts::Question;
 
@@ -118,7 +118,7 @@ impl<'a> Creation<'a> {
             outage: None,
             not_begun: Preparation::default(),
             question: question_about(container),
-            size_limit: config.nri.max_container_size,
+            size_limit: size::limit_for(pod, config.nri.max_container_size),
         }
     }
 }

@@ -15,7 +15,7 @@ use super::role::Phase;
 use super::tasks::Tasks;
 use super::verdicts;
 use crate::admission::given::{Given, SEEN};
-use crate::admission::size::Size;
+use crate::admission::size::{self, Size};
 use crate::admission::{Admission, Verdict, policy};
 use crate::clients::nri::split::NodeState;
 use crate::clients::nri::{self, Adjustment, Container, Event, Sandbox};
@@ -121,8 +121,8 @@ impl Handler {
         Decision::new(&verdict, answer)
     }
 
-    /// As with the webhooks, an ephemeral container gets nothing. It may be there to find out why the pod waits.
-    fn admit_ephemeral(&self, pod: &Sandbox, container: &Container) -> Result<Adjustment, String> {
+    /// For a container that gets nothing, and waits for nothing.
+    fn admit_by_size(&self, pod: &Sandbox, container: &Container) -> Result<Adjustment, String> {
         let config = self.tasks.config();
         let size = Size {
             own: container.bytes(),
@@ -131,12 +131,13 @@ impl Handler {
         let verdict = size.judge(
             Verdict::Start(Admission::default()),
             config.mode_in(&pod.namespace),
-            config.nri.max_container_size,
+            size::limit_for(pod, config.nri.max_container_size),
         );
         if matches!(verdict, Verdict::Refuse(_)) {
             verdicts::record(&verdict, pod, &container.name, &self.tasks.metrics);
         }
         verdicts::answer(&verdict, self.tasks.store.root(), "")
+            .map_err(|why| format!("bookend: {why}"))
     }
 }
 
@@ -197,6 +198,7 @@ impl nri::Plugin for Handler {
         timeout: Duration,
     ) -> Result<Adjustment, String> {
         if policy::is_exempt(pod) {
+            self.admit_by_size(pod, container)?;
             return Ok(Adjustment::default());
         }
         let began = Instant::now();
@@ -208,12 +210,12 @@ impl nri::Plugin for Handler {
                 .send_modify(|state| state.forget_refusal(&container.name));
             return Ok(Adjustment::default());
         }
+        // As with the webhooks, an ephemeral container gets nothing. It may be there to find out why the pod waits.
         if entry
             .pod()
             .is_some_and(|known| known.container(&container.name).is_none())
         {
-            let answer = self.admit_ephemeral(pod, container);
-            return answer.map_err(|why| format!("bookend: {why}"));
+            return self.admit_by_size(pod, container);
         }
         let mut creation =
             Creation::new(&self.tasks, pod, container, &entry, &entry.state.borrow());

@@ -76,6 +76,9 @@ impl nri::Plugin for Gate {
         if settings.is_off || container.annotations.contains_key(SEEN) {
             return Ok(Adjustment::default());
         }
+        if let Some(why) = settings.policy.refusal_for_size(pod, container) {
+            return Err(format!("bookend gate: size: {why}"));
+        }
         let held = held_mains(&settings.policy, pod, timeout / 4).await;
         let Some(provider) = settings.policy.refusal_by_gate(pod, container, &held) else {
             return Ok(Adjustment::default());

@@ -4,6 +4,13 @@ use std::time::Duration;
 
 use super::bucket::Rate;
 
+/// A container's bytes in NRI's messages. Nine of this size fit in one message, with which NRI cannot crash.
+pub(crate) const SAFE_CONTAINER_BYTES: usize = 440 << 10;
+/// Bytes that Bookend adds to a container of any size. Nine still fit.
+pub(crate) const INJECTION_ALLOWANCE: usize = 12 << 10;
+/// Bytes of a pod's refused containers that are remembered, in order to wake kubelet for them.
+pub(crate) const REFUSED_BYTES: usize = 256 << 10;
+
 /// Containers in one pod that asks for identity.
 pub const CONTAINERS: usize = 256;
 /// Bytes in an annotation that becomes a variable, an audience, a role or a path.

@@ -10,7 +10,6 @@ pub(crate) mod pod;
 pub(crate) mod quantity;
 pub(crate) mod runs;
 pub(crate) mod sandbox;
-pub(crate) mod size_limits;
 pub(crate) mod status;
 pub(crate) mod text;
 pub(crate) mod time;

@@ -14,8 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use self::catalogue::Entry;
 use self::defined::Definition;
-pub(crate) use self::load::{load_tolerantly, parse_tolerantly};
 pub use self::load::{load, parse};
+pub(crate) use self::load::{load_tolerantly, parse_tolerantly};
 pub use self::values::{Address, Cloud, Span};
 use crate::model::object::ObjectKind;
 use crate::model::text;

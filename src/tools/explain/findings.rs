@@ -81,6 +81,27 @@ impl<'a> Findings<'a> {
         }
     }
 
+    /// `limit` is `nri.maxContainerSize`. A container has at least what its own spec says.
+    pub(super) fn add_oversized(&mut self, pod: &Pod, limit: Option<usize>) {
+        let Some(limit) = limit else { return };
+        for container in pod.all_containers() {
+            let variables = container
+                .env
+                .iter()
+                .flat_map(|each| [&each.name, &each.value]);
+            let texts = variables.chain(&container.command).chain(&container.args);
+            let bytes: usize = texts.map(String::len).sum();
+            if bytes > limit {
+                self.refuse(format!(
+                    "size: the variables and arguments of {} come to {} KiB, and nri.maxContainerSize allows {} KiB",
+                    container.name,
+                    bytes.div_ceil(1024),
+                    limit >> 10
+                ));
+            }
+        }
+    }
+
     pub(super) fn add_likely_sidecars(
         &mut self,
         pod: &Pod,

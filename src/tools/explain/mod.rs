@@ -2,6 +2,8 @@
 
 mod cores;
 mod findings;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 pub(crate) mod manifests;
 mod mistakes;
 pub(crate) mod report;
@@ -63,6 +65,12 @@ fn notes(manifests: &Manifests, config: Option<&Config>) -> Vec<String> {
     if config.is_some_and(|config| config.mode != Mode::Enforce) {
         notes
             .push("this is what mode: enforce would do; the configuration has another mode".into());
+    }
+    if config.is_some_and(|config| config.nri.max_container_size.is_some()) {
+        notes.push(
+            "nri.maxContainerSize also counts envFrom, valueFrom and service links, which only the node knows"
+                .into(),
+        );
     }
     if !manifests.others.is_empty() {
         let kinds: BTreeSet<_> = manifests.others.iter().map(String::as_str).collect();
@@ -152,6 +160,7 @@ impl<'a> Explainer<'a> {
             findings.add_plan(pod, planned, was_served);
         }
         findings.add_early_expansions(pod, &plans);
+        findings.add_oversized(pod, config.nri.max_container_size);
         findings.add_likely_sidecars(pod, &roles, &config.sidecars);
         // Unknown keys are among the warnings already, with advice.
         let mistakes = roles

@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::model::size_limits::{INJECTION_ALLOWANCE, SAFE_CONTAINER_BYTES};
+use crate::model::limits::{INJECTION_ALLOWANCE, SAFE_CONTAINER_BYTES};
 
 const SMALL: usize = 5000;
 
@@ -40,7 +40,7 @@ fn the_forecast_follows_the_sizes_and_the_runtimes_version() {
         ),
         (
             (11, SMALL),
-            &[(10, SMALL), (10, 1_400_000)],
+            &[(10, SMALL), (7, 1_400_000)],
             Forecast::MostlyFails,
         ),
         ((250, SMALL), &[(500, 20_000)], Forecast::Succeeds),

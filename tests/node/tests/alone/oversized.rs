@@ -104,7 +104,7 @@ fn a_pod_that_could_crash_containerd_is_named_and_all_but_injection_goes_on() {
     let advice = daemon::node_setup("--gate").unwrap();
     assert!(advice.contains("stands aside"), "{advice}");
 
-    let token = || stored(&running, "azure/azure-identity-token");
+    let token = || stored(&running, "azure/token/azure-identity-token");
     let before = token();
     until_true("a refresh", || token() != before);
     tell(main);
@@ -192,7 +192,18 @@ fn the_operators_limit_refuses_a_large_container_and_no_other() {
         &json!({"metadata": {"name": "large"}, "data": data}),
     );
     let _gate = Gate::install();
-    let daemon = Daemon::start(json!({"nri": {"maxContainerSize": "440Ki"}}));
+    let config = json!({"nri": {"maxContainerSize": "440Ki"}});
+    let daemon = Daemon::start(config.clone());
+    until_true("the gate's policy", || {
+        let policy = fs::read_to_string("/var/lib/bookend/policy.json");
+        policy.is_ok_and(|policy| policy.contains("450560"))
+    });
+    drop(daemon);
+    team.pod("unseen", &large(1, 4))
+        .event("bookend gate: size: ");
+    team.delete("pods/unseen", Some(0));
+
+    let daemon = Daemon::start(config);
     let over = team.pod("over", &large(1, 4));
     let within = team.pod("within", &large(1, 3));
     let refusal = over.event("bookend: size: ");
@@ -203,6 +214,9 @@ fn the_operators_limit_refuses_a_large_container_and_no_other() {
     within.reaches("c0", "running");
     assert_served(&team);
     assert!(daemon::metric("bookend_refused_total", "provider=\"size\"") >= 1.0);
+    let posing = large(1, 4).label("bookend.dev/daemon", "true");
+    team.pod("posing", &posing).event("bookend: size: ");
+    team.delete("pods/posing", Some(0));
 
     // What CRI lets Bookend measure has to be no less than what NRI sends, and not much more.
     let on_wire = refusal.split("come to ").nth(1).unwrap();
