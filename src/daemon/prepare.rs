@@ -12,7 +12,7 @@ use super::pods::{Entry, Object};
 use crate::host::store::Folder;
 use crate::model::config::{Config, Mode};
 use crate::model::pod::{Pod, ServiceAccount};
-use crate::providers::keep::{Assignment, Keeper, Progress, Retry, WAITING_POD_RETRY};
+use crate::providers::keep::{Assignment, Keeper, Progress, Retry, WAITING_POD_RETRY, stored};
 use crate::providers::plan::Plan;
 use crate::providers::starts::Answer;
 use crate::providers::{self, Provider, Services};
@@ -128,7 +128,8 @@ impl Preparer<'_> {
 
     /// The plan for the rest of the pod's life. It is a copy, because a copy's lists and texts have no spare room.
     async fn lasting_plan(&self) -> Arc<Plan> {
-        let plan = match self.folder.load(&self.provider) {
+        let report = |progress| self.report(progress);
+        let plan = match stored(self.folder, &self.provider, &report).await {
             Some(plan) => Arc::new(plan),
             None => self.final_plan().await,
         };

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
@@ -151,6 +152,17 @@ impl Retry {
 /// The longest pause between tries while a pod waits.
 pub const WAITING_POD_RETRY: Duration = Duration::from_secs(10);
 
+/// Reads a record, which is `None` only if there is none. While it cannot be read, this reports that and tries again. To
+/// start afresh instead would mean a new plan, a new login or new leases.
+pub(crate) async fn stored<T: DeserializeOwned>(
+    folder: &Folder,
+    name: &str,
+    report: &(dyn Fn(Progress) + Sync),
+) -> Option<T> {
+    let read = || std::future::ready(folder.read(name));
+    Retry::new(WAITING_POD_RETRY).until_ok(report, read).await
+}
+
 impl Keeper<'_> {
     pub fn config(&self) -> Arc<Config> {
         self.config.borrow().clone()
@@ -158,9 +170,8 @@ impl Keeper<'_> {
 
     /// `record` names the state file for the token's life.
     pub async fn token(&self, cluster: &Cluster, spec: &TokenFile, record: &str) -> Infallible {
-        let mut life = self
-            .folder
-            .load::<Life>(record)
+        let mut life = Box::pin(stored::<Life>(self.folder, record, self.report))
+            .await
             .filter(|_| self.folder.path.join(&spec.file).exists());
         let mut earliest = life.map(|life| life.not_before(Moment::now(), fastrand::f64()));
         let mut changes = self.config.clone();
@@ -213,7 +224,30 @@ impl Keeper<'_> {
 
 #[cfg(test)]
 mod tests {
+    use parking_lot::Mutex;
+
     use super::*;
+    use crate::host::store::Store;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_record_that_cannot_be_read_is_reported_and_waited_for() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = Store::open(root.path()).unwrap().folder("a").unwrap();
+        let obstacle = folder.path.join("life.json");
+        std::fs::create_dir_all(&obstacle).unwrap();
+        let reports = Mutex::new(Vec::new());
+        let report = |progress| reports.lock().push(format!("{progress:?}"));
+        let mend = async {
+            tokio::time::sleep(Duration::from_secs(30)).await;
+            std::fs::remove_dir(&obstacle).unwrap();
+            folder.save("life", &7).unwrap();
+        };
+
+        let (record, ()) = tokio::join!(stored::<u8>(&folder, "life", &report), mend);
+        assert_eq!(record, Some(7));
+        assert!(reports.lock()[0].starts_with("Trouble(\"cannot read"));
+        assert_eq!(stored::<u8>(&folder, "absent", &report).await, None);
+    }
 
     #[tokio::test(start_paused = true)]
     async fn only_a_failure_that_lasts_comes_out() {
