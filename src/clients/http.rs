@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use socket2::{Domain, Socket, Type};
@@ -43,15 +44,24 @@ pub async fn exchange(
     request: Request<Full<Bytes>>,
     most: usize,
 ) -> Result<Response<Bytes>> {
+    let read = |body| async move {
+        let body = Limited::new(body, most).collect().await;
+        Ok(body.map_err(|error| anyhow!("{error}"))?.to_bytes())
+    };
+    exchange_with(stream, request, read).await
+}
+
+/// As `exchange`, where `read` takes the answer's body.
+pub(crate) async fn exchange_with<F: Future<Output = Result<Bytes>>>(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    request: Request<Full<Bytes>>,
+    read: impl FnOnce(Incoming) -> F,
+) -> Result<Response<Bytes>> {
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     let call = async move {
         let (head, body) = sender.send_request(request).await?.into_parts();
-        let body = Limited::new(body, most)
-            .collect()
-            .await
-            .map_err(|error| anyhow!("{error}"))?;
-        Ok(Response::from_parts(head, body.to_bytes()))
+        Ok(Response::from_parts(head, read(body).await?))
     };
     // The connection ends when the call drops its sender, and any error of its own reaches the call too.
     tokio::join!(call, connection).0

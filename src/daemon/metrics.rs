@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use crate::host::memory;
 use crate::model::status::{GateState, Status};
 use crate::model::time::Moment;
+use crate::providers::budget;
 
 type Labels = Vec<(&'static str, String)>;
 type Counters = Family<Labels, Counter>;
@@ -60,6 +61,11 @@ impl Default for Metrics {
             "start_wait_seconds",
             "Time from a pod's first container to the release of its mains",
             wait_time.clone(),
+        );
+        registry.register(
+            "budget_reached",
+            "Times that a pod's work waited or was refused, by the budget that it had reached",
+            budget::REACHED.clone(),
         );
         let mut counters = |name: &str, help: &str| {
             let family = Counters::default();

@@ -11,6 +11,15 @@ pub(crate) struct Rate {
     pub burst: f64,
 }
 
+/// How much of something one pod may have, and all of a node's pods together.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Budget<T> {
+    /// What a pod gets even when the others have used up the node's part.
+    pub assured: T,
+    pub pod: T,
+    pub node: T,
+}
+
 /// An allowance that refills at a steady rate, up to a burst.
 #[derive(Debug)]
 pub struct Bucket {
@@ -41,6 +50,13 @@ impl Bucket {
     pub fn spend(&mut self, amount: f64) {
         self.level();
         self.level -= amount;
+    }
+
+    /// How long it takes to make up for what has been spent beyond the allowance.
+    pub(crate) fn time_in_debt(&mut self) -> Duration {
+        self.level();
+        let debt = self.level.min(0.0).abs();
+        Duration::from_secs_f64(debt / self.per_second)
     }
 
     /// Waits until `amount` may be spent, and spends it. It must not be over the burst.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::bucket::Rate;
+use super::bucket::{Budget, Rate};
 
 /// A container's bytes in NRI's messages. Nine of this size fit in one message, with which NRI cannot crash.
 pub(crate) const SAFE_CONTAINER_BYTES: usize = 440 << 10;
@@ -68,7 +68,7 @@ pub(crate) const VAULT_CALL_TIME: Duration = Duration::from_secs(300);
 /// The shortest time between two reads of one secret.
 pub const VAULT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Open connections to one pod's metadata endpoint. This limit and the next four hold for its Vault listener too.
+/// Open connections to one pod's metadata endpoint. This limit and the next five hold for its Vault listener too.
 pub const METADATA_CONNECTIONS: usize = 64;
 /// Bytes in a request's line and headers.
 pub const METADATA_HEADER_BYTES: usize = 16 << 10;
@@ -76,6 +76,8 @@ pub const METADATA_HEADER_BYTES: usize = 16 << 10;
 pub const METADATA_HEADER_TIME: Duration = Duration::from_secs(5);
 /// Bytes in a body that is passed through, either way.
 pub const METADATA_BODY_BYTES: usize = 1 << 20;
+/// Time to send a request's body, and the longest that an answer waits for a client that reads nothing.
+pub(crate) const METADATA_BODY_TIME: Duration = Duration::from_secs(10);
 /// Requests a second from one pod, and the burst above that.
 pub(crate) const METADATA_RATE: Rate = Rate {
     per_second: 500.0,
@@ -88,6 +90,68 @@ pub(crate) const EXCHANGE_RATE: Rate = Rate {
 };
 /// Pairs of client and resource that one pod has tokens cached for.
 pub const METADATA_TOKENS: usize = 64;
+
+const fn rate(per_second: f64, burst: f64) -> Rate {
+    Rate { per_second, burst }
+}
+
+// The budgets. Each assured rate is the node's over 250 pods, so a full node of modest pods stays within the node's.
+
+/// Seconds of the daemon's processor time for a pod's Vault session, its listener and its metadata endpoint. The bursts are
+/// short, because the daemon has two threads for all such work.
+pub(crate) const PROCESSOR: Budget<Rate> = Budget {
+    assured: rate(0.004, 0.1),
+    pod: rate(0.25, 0.1),
+    node: rate(1.0, 0.5),
+};
+/// Seconds of the renderers' time.
+pub(crate) const RENDERING: Budget<Rate> = Budget {
+    assured: rate(0.008, 2.0),
+    pod: RENDER_SHARE,
+    node: rate(2.0, 60.0),
+};
+/// Calls to the API server for a pod's Vault logins, files and templates.
+pub(crate) const API_CALLS: Budget<Rate> = Budget {
+    assured: rate(0.2, 20.0),
+    pod: rate(4.0, 100.0),
+    node: rate(50.0, 500.0),
+};
+/// Each time this many bytes in a Secret or a ConfigMap count as one more call.
+pub(crate) const API_CALL_BYTES: usize = 128 << 10;
+/// Signals and commands that follow the changes of files.
+pub(crate) const COMMANDS: Budget<Rate> = Budget {
+    assured: rate(0.04, 5.0),
+    pod: rate(1.0, 30.0),
+    node: rate(10.0, 100.0),
+};
+/// Searches of the node's processes for those to signal, at once. Each takes a blocking thread.
+pub(crate) const PROCESS_SEARCHES: usize = 2;
+/// Open connections to a pod's metadata endpoint and its listener together.
+pub(crate) const CONNECTIONS: Budget<usize> = Budget {
+    assured: 8,
+    pod: 2 * METADATA_CONNECTIONS,
+    node: 1024,
+};
+/// Bytes in the bodies of the requests and the answers that are passing through those two.
+pub(crate) const BODY_BYTES: Budget<usize> = Budget {
+    assured: 128 << 10,
+    pod: 8 << 20,
+    node: 32 << 20,
+};
+/// Bytes that are being fetched: Vault's answers on their way, and the objects that templates are reading.
+pub(crate) const FETCHED_BYTES: Budget<usize> = Budget {
+    assured: 256 << 10,
+    pod: 6 * VAULT_BYTES,
+    node: 64 << 20,
+};
+/// Bytes that are kept for a pod's life: Vault's answers, the listener's cache, and the agent's files.
+pub(crate) const SECRET_BYTES: Budget<usize> = Budget {
+    assured: 256 << 10,
+    pod: 3 * VAULT_BYTES,
+    node: 128 << 20,
+};
+/// The shortest time between two look-ups of one name, for the whole node.
+pub(crate) const LOOK_UP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Pods that `explain` and `check` take. Kubernetes supports 150,000.
 pub(crate) const PODS: usize = 200_000;

@@ -5,6 +5,8 @@
 
 pub(crate) mod aws;
 pub(crate) mod azure;
+#[cfg(node)]
+pub(crate) mod budget;
 mod defined;
 #[cfg(feature = "example-provider")]
 mod example;
@@ -12,6 +14,8 @@ mod gcp;
 mod interface;
 #[cfg(node)]
 pub(crate) mod keep;
+#[cfg(node)]
+mod names;
 pub(crate) mod plan;
 mod removed;
 #[cfg(node)]

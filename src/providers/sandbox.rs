@@ -2,6 +2,8 @@
 //!
 //! Each pod has a listener of its own, so the namespace that a connection arrives in is all that says whose it is.
 
+pub(super) mod bodies;
+
 use std::convert::Infallible;
 use std::fs::File;
 use std::io;
@@ -15,16 +17,20 @@ use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::{Request, Response};
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::net::TcpListener;
+use socket2::SockRef;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
-use super::keep::{Keeper, Progress, WAITING_POD_RETRY};
+use super::budget::{Hold, PodBudget};
+use super::keep::{Keeper, Progress, WAITING_POD_RETRY, stored};
 use crate::host;
 use crate::model::limits;
 use crate::model::sandbox::Network;
 use crate::model::time::Backoff;
 
 const RECORD: &str = "sandbox";
+/// The pause after there was no room for a connection.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Serves the pod's newest sandbox. `listen` runs inside its network namespace, and `what` names the server in messages.
 pub(super) async fn keep_listening<F: Future<Output = Infallible>>(
@@ -35,7 +41,10 @@ pub(super) async fn keep_listening<F: Future<Output = Infallible>>(
     serve: impl Fn(Arc<File>, TcpListener) -> F,
 ) -> Infallible {
     let known = networks.borrow_and_update().clone();
-    let mut network = known.or_else(|| keeper.folder.load(RECORD));
+    let mut network = match known {
+        Some(known) => Some(known),
+        None => Box::pin(stored(keeper.folder, RECORD, keeper.report)).await,
+    };
     loop {
         let serving = async {
             let Some(network) = &network else {
@@ -109,17 +118,18 @@ fn namespace_of(network: &Network) -> io::Result<File> {
 /// Dropping this future closes every connection.
 pub(super) async fn serve_http<F: Future<Output = Response<Full<Bytes>>>>(
     listener: TcpListener,
+    budget: &PodBudget,
     answer: impl Fn(Request<Incoming>) -> F,
 ) -> Infallible {
     let mut connections = FuturesUnordered::new();
     loop {
         let accepted = tokio::select! {
             // At the limit, further connections wait in the listener's queue.
-            accepted = listener.accept(), if connections.len() < limits::METADATA_CONNECTIONS => accepted,
+            accepted = accept(&listener, budget), if connections.len() < limits::METADATA_CONNECTIONS => accepted,
             Some(_) = connections.next() => continue,
         };
-        let Ok((stream, _)) = accepted else {
-            tokio::time::sleep(Duration::from_millis(100)).await; // out of descriptors, as a rule
+        let Ok((stream, place)) = accepted else {
+            tokio::time::sleep(ACCEPT_PAUSE).await; // out of descriptors, as a rule
             continue;
         };
         let service =
@@ -130,6 +140,18 @@ pub(super) async fn serve_http<F: Future<Output = Response<Full<Bytes>>>>(
             .max_buf_size(limits::METADATA_HEADER_BYTES)
             .half_close(true)
             .serve_connection(TokioIo::new(stream), service);
-        connections.push(connection);
+        connections.push(budget.metered(connection).map(|_| drop(place)));
     }
+}
+
+/// Waits for room in the pod's budget, and then for a connection.
+async fn accept(listener: &TcpListener, budget: &PodBudget) -> io::Result<(TcpStream, Hold)> {
+    let mut place = budget.connections.hold();
+    while place.resize(1).is_err() {
+        tokio::time::sleep(ACCEPT_PAUSE).await;
+    }
+    let (stream, _) = listener.accept().await?;
+    // A client that stops reading would keep its answer in memory.
+    SockRef::from(&stream).set_tcp_user_timeout(Some(limits::METADATA_BODY_TIME))?;
+    Ok((stream, place))
 }

@@ -158,7 +158,7 @@ objects! {
         config_map: Option<Box<ObjectVolume>>,
         empty_dir: Option<EmptyDir>,
     }
-    EmptyDir {}
+    EmptyDir { medium: String, size_limit: serde_json::Value }
     /// A Secret or a ConfigMap. With no items, each of its keys is a file.
     ObjectVolume { #[serde(alias = "secretName")] name: String, items: Vec<KeyToPath> }
     KeyToPath { key: String, path: String }

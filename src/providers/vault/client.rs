@@ -1,19 +1,24 @@
 //! The calls to Vault.
 
+mod logins;
+
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
+use percent_encoding::percent_decode_str;
 use reqwest::header::{CONTENT_TYPE, HOST, HeaderMap, HeaderValue, LOCATION, RETRY_AFTER};
 use reqwest::{Method, Response, StatusCode, Url};
 use serde_json::{Value, json};
 
+use super::certificate::say_withheld;
 use super::failure::{Denied, denial};
 use super::plan::{Target, clean};
 use super::template::{Call, Verb};
 use crate::clients::tls;
 use crate::model::config::Address;
 use crate::model::{limits, text};
+use crate::providers::budget::Pool;
 
 pub(super) const TOKEN: &str = "x-vault-token";
 pub(super) const NAMESPACE: &str = "x-vault-namespace";
@@ -32,8 +37,12 @@ pub struct Client<'a> {
     pub(super) timeout: Duration,
     /// It shows the operator's certificate.
     pub(super) has_certificate: bool,
+    /// Why it does not, though the operator has one.
+    pub(super) withheld_for: Option<&'static str>,
     /// The name that the server's certificate has to be for, in place of its host's.
     pub(super) server_name: Option<String>,
+    /// What an answer counts against while it is read.
+    pub(super) pool: Option<&'a Pool>,
 }
 
 impl Client<'_> {
@@ -76,6 +85,26 @@ impl Client<'_> {
             .split_once('?')
             .map_or((path, None), |(path, query)| (path, Some(query)));
         let path = clean(path).context("that is not a Vault path")?;
+        if !self.has_certificate || !logins::is_login(&self.target.namespace, &path) {
+            return self.call_unchecked(method, &path, query, token, body).await;
+        }
+        // Only Bookend's own login comes with no token.
+        ensure!(token.is_none(), "a template or a variable may not log in");
+        let body = logins::with_no_role(body);
+        let login = Box::pin(self.call_unchecked(method, &path, query, None, Some(&body)));
+        let answer = login.await.map_err(logins::explain)?;
+        logins::check_answer(answer.as_deref().unwrap_or_default())?;
+        Ok(answer)
+    }
+
+    async fn call_unchecked(
+        &self,
+        method: Method,
+        path: &str,
+        query: Option<&str>,
+        token: Option<&str>,
+        body: Option<&Value>,
+    ) -> Result<Option<String>> {
         let mut url = self
             .target
             .address
@@ -100,7 +129,7 @@ impl Client<'_> {
             .and_then(|value| value.to_str().ok()?.trim().parse().ok());
         let retry_after =
             retry_after.map(|seconds| Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER));
-        let body = tls::body(response, limits::VAULT_BYTES).await?;
+        let body = read_answer(response, self.pool).await?;
         if !code.is_success() {
             return Err(Denied {
                 code,
@@ -144,9 +173,9 @@ impl Client<'_> {
         body: Bytes,
     ) -> Result<Response> {
         let response = self
-            .request(method.clone(), url, headers.clone(), body.clone())
+            .request(method.clone(), url.clone(), headers.clone(), body.clone())
             .await?;
-        match self.redirect(&response) {
+        match self.redirect(&url, &response) {
             Some(active) => self.request(method, active, headers, body).await,
             None => Ok(response),
         }
@@ -178,10 +207,13 @@ impl Client<'_> {
             request = request.body(body);
         }
         let response = request.send().await.map_err(tls::cause);
-        response.with_context(|| format!("cannot reach Vault at {server}"))
+        response.with_context(|| match self.withheld_for {
+            Some(cause) => format!("cannot reach Vault at {server} ({})", say_withheld(cause)),
+            None => format!("cannot reach Vault at {server}"),
+        })
     }
 
-    fn redirect(&self, response: &Response) -> Option<Url> {
+    fn redirect(&self, from: &Url, response: &Response) -> Option<Url> {
         let is_redirect = matches!(response.status().as_u16(), 301 | 302 | 307);
         let location = response
             .headers()
@@ -189,7 +221,7 @@ impl Client<'_> {
             .filter(|_| is_redirect)?
             .to_str()
             .ok()?;
-        allowed_redirect(response.url(), location, &self.allowed)
+        allowed_redirect(from, location, &self.allowed)
     }
 
     pub async fn put(&self, path: &str, token: Option<&str>, body: Value) -> Result<Value> {
@@ -208,12 +240,6 @@ impl Client<'_> {
         call: &Call,
         token: &str,
     ) -> Result<String> {
-        let mut parts = without_query(&call.path)
-            .split('/')
-            .skip_while(|part| !part.eq_ignore_ascii_case("auth"));
-        if self.has_certificate && parts.any(|part| part.eq_ignore_ascii_case("login")) {
-            bail!("a template may not log in"); // that could be as the node
-        }
         let within = |infix| {
             mount.as_ref().map_or(call.path.clone(), |mount| {
                 kv2_path(&call.path, mount, infix)
@@ -280,23 +306,48 @@ impl Client<'_> {
     }
 }
 
+async fn read_answer(mut response: Response, pool: Option<&Pool>) -> Result<Vec<u8>> {
+    let most = limits::VAULT_BYTES;
+    let mut room = pool.map(Pool::hold);
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(tls::cause)? {
+        let length = body.len() + chunk.len();
+        ensure!(
+            length <= most,
+            "the answer is over the limit of {most} bytes"
+        );
+        if let Some(room) = &mut room {
+            room.resize(length)?;
+        }
+        body.extend_from_slice(&chunk);
+    }
+    Ok(body)
+}
+
 fn without_query(path: &str) -> &str {
     path.split('?').next().unwrap_or_default()
 }
 
-/// Where a redirect leads, if that is to Vault's API at an address that the operator allows, and not from https to http.
+/// Where a redirect leads, if that is the same request at an address that the operator allows, and not from https to http.
+/// With another path, one server could turn a request that has been checked into a login at the next.
 fn allowed_redirect(from: &Url, location: &str, allowed: &[Address]) -> Option<Url> {
     let to = from.join(location).ok()?;
-    let is_allowed = allowed
-        .iter()
-        .any(|address| to.as_str().starts_with(&format!("{address}/v1/")));
+    let is_same = api_path(&to, allowed)? == api_path(from, allowed)? && to.query() == from.query();
     let is_downgrade = from.scheme() == "https" && to.scheme() != "https";
-    (is_allowed && !is_downgrade).then_some(to)
+    (is_same && !is_downgrade).then_some(to)
+}
+
+/// The path within Vault's API, as Vault reads it, if the URL is at one of these addresses.
+fn api_path(url: &Url, allowed: &[Address]) -> Option<String> {
+    let rest = allowed
+        .iter()
+        .find_map(|address| url.as_str().strip_prefix(&format!("{address}/v1/")))?;
+    clean(&percent_decode_str(without_query(rest)).decode_utf8().ok()?)
 }
 
 fn what_vault_said(code: StatusCode, body: &[u8]) -> String {
     if code.is_redirection() {
-        return "a redirect; Bookend follows one, and only to vault.allowedAddresses, so add the active server there"
+        return "a redirect; Bookend follows one, for the same path and only to vault.allowedAddresses, so add the active server there"
             .into();
     }
     let answer: Value = serde_json::from_slice(body).unwrap_or_default();
@@ -387,12 +438,24 @@ mod tests {
     }
 
     #[test]
-    fn a_redirect_leads_only_to_an_allowed_vault_and_never_down_to_http() {
-        let allowed =
-            ["https://active:8200", "http://plain"].map(|address| address.parse().unwrap());
+    fn a_redirect_leads_only_to_the_same_path_of_an_allowed_vault_and_never_down_to_http() {
+        let allowed = [
+            "https://standby:8200",
+            "https://active:8200",
+            "http://plain",
+        ];
+        let allowed = allowed.map(|address| address.parse().unwrap());
         let from = "https://standby:8200/v1/kv/a".parse().unwrap();
         for (location, is_followed) in [
-            ("https://active:8200/v1/kv/a?version=1", true),
+            ("https://active:8200/v1/kv/a", true),
+            ("https://active:8200/v1/kv//%61", true),
+            ("https://active:8200/v1/kv/a?version=1", false),
+            ("https://active:8200/v1/auth/cert/login", false),
+            (
+                "https://active:8200/v1/kv/a/..%2f..%2fauth/cert/login",
+                false,
+            ),
+            ("/v1/auth/cert/login", false),
             ("https://active:8200/ui/", false),
             ("https://active:8200@other/v1/kv/a", false),
             ("https://other:8200/v1/kv/a", false),

@@ -8,11 +8,11 @@ use std::sync::LazyLock;
 use regex_lite::{Captures, Regex};
 use serde::{Deserialize, Serialize};
 
-use super::plan::mode;
+use super::plan::{Secrets, mode};
 use super::setup::{Command, Setup};
-use crate::model::pod::{COMMAND_CONTAINER, Pod};
+use crate::model::pod::{COMMAND_CONTAINER, Pod, RestartPolicy};
 use crate::model::{config, text};
-use crate::providers::plan::checked;
+use crate::providers::plan::{MUST_STAY, checked};
 
 /// By Linux's numbers, from 1.
 const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP TSTP TTIN \
@@ -112,28 +112,61 @@ pub(super) fn add(
     };
     checked("it", &line.replace(['\n', '\t'], " "))?;
     let (script, may_fail) = unwrapped(&line);
-    let parts: Vec<_> = script
-        .split("&&")
-        .flat_map(|part| part.split([';', '\n']))
-        .map(str::trim)
-        .filter(|part| !part.is_empty())
-        .collect();
-    if parts.iter().any(|part| PATTERNS.by_number.is_match(part)) {
+    let parts = parts(script);
+    if parts
+        .iter()
+        .any(|part| PATTERNS.by_number.is_match(part.text))
+    {
         return Err("a process's number means nothing outside the agent's container; use pkill with its name".into());
     }
-    let known: Option<Vec<_>> = parts.into_iter().map(recognise).collect();
-    let steps = match known.and_then(|known| carry_out(known, setup)) {
-        Some(steps) => steps,
-        None => vec![in_container(words, pod, config)?],
+    let empty = Command {
+        file,
+        steps: Vec::new(),
+        may_fail,
+        after_semicolon: Vec::new(),
     };
-    if !steps.is_empty() {
-        setup.agent.commands.push(Command {
-            file,
-            steps,
-            may_fail,
-        });
+    let command = match with_known_steps(empty.clone(), &parts, setup) {
+        Some(command) => command,
+        None => Command {
+            steps: vec![in_container(words, setup, pod, config)?],
+            ..empty
+        },
+    };
+    if !command.steps.is_empty() {
+        setup.agent.commands.push(command);
     }
     Ok(())
+}
+
+/// What the pod's author should know of when its commands run.
+pub(super) fn note(setup: &Setup, pod: &Pod) -> Option<String> {
+    if setup.secrets.once {
+        let why = "with agent-pre-populate-only no file ever changes, so no signal follows the first rendering";
+        return (!setup.agent.commands.is_empty()).then(|| why.into());
+    }
+    let container = text::quote(pod.annotation(COMMAND_CONTAINER)?.trim());
+    Some(format!(
+        "{COMMAND_CONTAINER}: the command for a file's first rendering runs soon after {container} has started, and not before"
+    ))
+}
+
+/// One simple command of a script.
+struct Part<'a> {
+    text: &'a str,
+    /// It follows a `;` or a line's end, and not `&&`.
+    always_runs: bool,
+}
+
+fn parts(script: &str) -> Vec<Part<'_>> {
+    let mut parts = Vec::new();
+    for list in script.split("&&") {
+        let texts = list.split([';', '\n']).map(str::trim);
+        for (index, text) in texts.filter(|text| !text.is_empty()).enumerate() {
+            let always_runs = index > 0;
+            parts.push(Part { text, always_runs });
+        }
+    }
+    parts
 }
 
 /// The script inside any `sh -c`, and whether its failure is forgiven.
@@ -199,32 +232,47 @@ fn selector(parts: &Captures<'_>) -> Selector {
     }
 }
 
-/// A `chmod` becomes the mode of its files, and the signals are given back. `None` if a `chmod` is of any other file.
-fn carry_out(commands: Vec<Known<'_>>, setup: &mut Setup) -> Option<Vec<Step>> {
-    let mut files = setup.secrets.files.clone();
-    let mut signals = Vec::new();
-    for command in commands {
-        match command {
-            Known::Signal(step) => signals.push(step),
-            Known::Chmod {
-                mode,
-                files: patterns,
-            } => {
-                for pattern in patterns {
-                    let mut named = files
-                        .iter_mut()
-                        .filter(|file| text::matches(pattern, &setup.secrets.path_of(&file.place)))
-                        .peekable();
-                    named.peek()?;
-                    for file in named {
-                        file.mode = Some(changed_mode(file.mode.unwrap_or(USUAL_MODE), mode)?);
-                    }
+/// A signal becomes a step, and a `chmod` the mode of its files. `None` if there is anything else, or a `chmod` of any
+/// other file.
+fn with_known_steps(
+    mut command: Command,
+    parts: &[Part<'_>],
+    setup: &mut Setup,
+) -> Option<Command> {
+    let secrets = &mut setup.secrets;
+    let mut modes: Vec<_> = secrets.files.iter().map(|file| file.mode).collect();
+    for part in parts {
+        if part.always_runs {
+            command.after_semicolon.push(command.steps.len());
+        }
+        match recognise(part.text)? {
+            Known::Signal(step) => command.steps.push(step),
+            Known::Chmod { mode, files } => {
+                for pattern in files {
+                    chmod(pattern, mode, secrets, &mut modes)?;
                 }
             }
         }
     }
-    setup.secrets.files = files;
-    Some(signals)
+    for (file, mode) in secrets.files.iter_mut().zip(modes) {
+        file.mode = mode;
+    }
+    // A script's outcome is that of its last part, and a `chmod` does not fail.
+    command.may_fail |= command.after_semicolon.contains(&command.steps.len());
+    Some(command)
+}
+
+/// `None` if the pattern names no file.
+fn chmod(pattern: &str, change: &str, secrets: &Secrets, modes: &mut [Option<u32>]) -> Option<()> {
+    let all = secrets.files.iter().zip(modes);
+    let mut named = all
+        .filter(|(file, _)| text::matches(pattern, &secrets.path_of(&file.place)))
+        .peekable();
+    named.peek()?;
+    for (_, mode) in named {
+        *mode = Some(changed_mode(mode.unwrap_or(USUAL_MODE), change)?);
+    }
+    Some(())
 }
 
 /// `change` is octal, or such as `+x` and `go-rw`.
@@ -253,7 +301,18 @@ fn changed_mode(old: u32, change: &str) -> Option<u32> {
     })
 }
 
-fn in_container(words: &[&str], pod: &Pod, config: &config::Vault) -> Result<Step, String> {
+fn in_container(
+    words: &[&str],
+    setup: &Setup,
+    pod: &Pod,
+    config: &config::Vault,
+) -> Result<Step, String> {
+    if setup.secrets.once {
+        return Err(format!(
+            "it is no usual signal and no chmod of a rendered file, so it cannot run before the pod's containers start, as \
+             agent-pre-populate-only needs; move it to an init container, or {MUST_STAY} injector"
+        ));
+    }
     let container = pod
         .annotation(COMMAND_CONTAINER)
         .map(str::trim)
@@ -267,6 +326,16 @@ fn in_container(words: &[&str], pod: &Pod, config: &config::Vault) -> Result<Ste
     if pod.container(container).is_none() {
         return Err(format!(
             "{COMMAND_CONTAINER} names {}, which is no container of this pod",
+            text::quote(container)
+        ));
+    }
+    let ends_early =
+        pod.spec.init_containers.iter().any(|init| {
+            init.name == container && init.restart_policy != Some(RestartPolicy::Always)
+        });
+    if ends_early {
+        return Err(format!(
+            "{COMMAND_CONTAINER} names {}, an init container, which will have ended when a file changes",
             text::quote(container)
         ));
     }
@@ -310,6 +379,12 @@ mod tests {
                 "pkill -HUP nginx",
                 r#"signal: 1, to: NameHolds("nginx") }], may_fail: false"#,
             ),
+            ("pkill a; pkill b && pkill c", "false, after_semicolon: [1]"),
+            (
+                "pkill a &&\n pkill b\npkill c",
+                "false, after_semicolon: [2]",
+            ),
+            ("pkill a; chmod 400 /vault/secrets/a", "may_fail: true"),
             (
                 "/bin/sh -c 'pkill -SIGUSR1 -f \"app serve\"' || true",
                 r#"signal: 10, to: CommandLineHolds("app serve") }], may_fail: true"#,

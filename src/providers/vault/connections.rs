@@ -7,10 +7,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::annotations::Annotations;
+use super::certificate;
 use super::client::Client;
 use super::plan::Target;
 use super::resolve::Resolver;
-use super::setup::{Agent, Files};
+use super::setup::{Agent, Files, Tls};
 use crate::clients::cluster::Cluster;
 use crate::clients::tls::{self, Reloading, Trust};
 use crate::model::config;
@@ -43,6 +44,7 @@ impl PodOptions {
 #[derive(Default)]
 pub(crate) struct PodConnection {
     options: PodOptions,
+    tls: Tls,
     own: Own,
     /// Used only if `own` has anything in it.
     pool: Reloading,
@@ -74,6 +76,7 @@ impl PodConnection {
         };
         Self {
             options,
+            tls: agent.tls.clone(),
             own,
             pool: Reloading::default(),
         }
@@ -155,10 +158,12 @@ impl Connections {
             Some(pem) => Authority::PodsOwn(pem),
             None => Authority::of(config, target, pod.options)?,
         };
+        // Whether a pool shows the operator's certificate must not depend on which pod used it first.
+        let can_share = *own == Own::default() && pod.tls.authority.is_none();
         let pool = match authority {
-            Authority::NotChecked if *own == Own::default() => &self.not_checked,
-            Authority::Only(_) if *own == Own::default() => &self.only_ca_file,
-            Authority::PublicAnd(_) if *own == Own::default() => &self.public,
+            Authority::NotChecked if can_share => &self.not_checked,
+            Authority::Only(_) if can_share => &self.only_ca_file,
+            Authority::PublicAnd(_) if can_share => &self.public,
             _ => &pod.pool,
         };
         let files = [
@@ -166,8 +171,18 @@ impl Connections {
             &config.client_cert_file,
             &config.client_key_file,
         ];
-        let http = pool.get(&files, || self.builder(config, target, &authority, own));
-        let shows_operators = own.identity.is_none() && !own.shuns_operators_certificate;
+        let stands_in = own.identity.is_none()
+            && !own.shuns_operators_certificate
+            && config.client_cert_file.is_some();
+        let withheld_for = certificate::withheld_for(target, &pod.tls).filter(|_| stands_in);
+        let shows_operators = stands_in && withheld_for.is_none();
+        let http = pool.get(&files, || {
+            let identity = match shows_operators {
+                true => operators_identity(config)?,
+                false => own.identity.clone(),
+            };
+            self.builder(target, &authority, own, identity)
+        });
         Ok(Client {
             http: http.context("cannot set up TLS for Vault")?,
             target,
@@ -178,28 +193,20 @@ impl Connections {
                 .cloned()
                 .collect(),
             timeout: pod.options.timeout.unwrap_or(TIMEOUT),
-            has_certificate: shows_operators && config.client_cert_file.is_some(),
+            has_certificate: shows_operators,
+            withheld_for,
+            pool: None,
             server_name: own.server_name.clone(),
         })
     }
 
     fn builder(
         &self,
-        config: &config::Vault,
         target: &Target,
         authority: &Authority<'_>,
         own: &Own,
+        identity: Option<Vec<u8>>,
     ) -> Result<reqwest::ClientBuilder> {
-        let identity = match (
-            &own.identity,
-            &config.client_cert_file,
-            &config.client_key_file,
-        ) {
-            (None, Some(certificate), Some(key)) if !own.shuns_operators_certificate => {
-                Some([tls::read(certificate)?, tls::read(key)?].join(&b'\n'))
-            }
-            (own, ..) => own.clone(),
-        };
         let trust = match *authority {
             Authority::NotChecked => Trust::Anyone,
             Authority::PodsOwn(pem) => Trust::Only(pem),
@@ -221,6 +228,15 @@ impl Connections {
         }
         Ok(builder)
     }
+}
+
+fn operators_identity(config: &config::Vault) -> Result<Option<Vec<u8>>> {
+    let (Some(certificate), Some(key)) = (&config.client_cert_file, &config.client_key_file) else {
+        return Ok(None);
+    };
+    Ok(Some(
+        [tls::read(certificate)?, tls::read(key)?].join(&b'\n'),
+    ))
 }
 
 #[cfg(test)]

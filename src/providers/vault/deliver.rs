@@ -1,4 +1,7 @@
-//! Puts what the renderer gave in the pod's volume.
+//! Puts what the renderer gave in the pod's volumes.
+
+use std::collections::BTreeMap;
+use std::io;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
@@ -6,7 +9,51 @@ use super::plan::Place;
 use super::setup::Setup;
 use super::template::{Output, Rendered};
 use super::volume::Volume;
-use crate::providers::keep::Keeper;
+use crate::providers::keep::{Keeper, Retry, WAITING_POD_RETRY};
+
+struct Volumes<'a> {
+    secrets: Volume<'a>,
+    /// By the indexes of their folders.
+    empty_dirs: BTreeMap<usize, Volume<'a>>,
+}
+
+impl<'a> Volumes<'a> {
+    fn open(keeper: Keeper<'_>, setup: &'a Setup, context: Option<&'a str>) -> io::Result<Self> {
+        let mut empty_dirs = BTreeMap::new();
+        for (index, folder) in &setup.agent.empty_dirs {
+            empty_dirs.insert(*index, Volume::open_empty_dir(keeper, folder)?);
+        }
+        Ok(Self {
+            secrets: Volume::open(keeper.folder, context, keeper.pod.in_user_namespace())?,
+            empty_dirs,
+        })
+    }
+
+    fn of(&self, place: &Place) -> &Volume<'a> {
+        self.empty_dirs.get(&place.folder).unwrap_or(&self.secrets)
+    }
+}
+
+/// An emptyDir may be on a slow disk, and other pods' work must not wait for that. The secrets volume is in memory.
+fn on_volumes<T>(setup: &Setup, work: impl FnOnce() -> T) -> T {
+    match setup.agent.empty_dirs.is_empty() {
+        true => work(),
+        false => tokio::task::block_in_place(work),
+    }
+}
+
+/// A new pod's secrets may be ready before kubelet has made its emptyDirs.
+pub(super) async fn until_volumes_exist(keeper: Keeper<'_>, setup: &Setup) -> Result<()> {
+    if setup.agent.empty_dirs.is_empty() {
+        return Ok(());
+    }
+    let open = || async {
+        Ok(on_volumes(setup, || {
+            Volumes::open(keeper, setup, None).map(drop)
+        })?)
+    };
+    Retry::new(WAITING_POD_RETRY).past_passing(open).await
+}
 
 /// Whether one of the pod's files has been removed. The agent would put it back, and a container that restarts needs it.
 pub(super) fn any_is_gone(keeper: Keeper<'_>, setup: &Setup) -> bool {
@@ -17,12 +64,18 @@ pub(super) fn any_is_gone(keeper: Keeper<'_>, setup: &Setup) -> bool {
         .iter()
         .map(|file| &file.place)
         .chain(&tokens);
-    Volume::open(keeper.folder, None, false)
-        .is_ok_and(|volume| places.any(|place| volume.lacks(place)))
+    on_volumes(setup, || {
+        Volumes::open(keeper, setup, None)
+            .is_ok_and(|volumes| places.any(|place| volumes.of(place).lacks(place)))
+    })
 }
 
 /// One file's failure does not keep the others from being written.
 pub(super) fn files(keeper: Keeper<'_>, setup: &Setup, output: &Output, token: &str) -> Result<()> {
+    on_volumes(setup, || write_all(keeper, setup, output, token))
+}
+
+fn write_all(keeper: Keeper<'_>, setup: &Setup, output: &Output, token: &str) -> Result<()> {
     let spec = &setup.secrets;
     let config = keeper.config();
     ensure!(
@@ -30,9 +83,9 @@ pub(super) fn files(keeper: Keeper<'_>, setup: &Setup, output: &Output, token: &
         "the renderer's answer is incomplete"
     );
     let context = keeper.folder.context(&config.tokens.selinux_context);
-    let volume = Volume::open(keeper.folder, context, keeper.pod.in_user_namespace())?;
+    let volumes = Volumes::open(keeper, setup, context)?;
     let write = |place: &Place, content: &[u8], mode, owner| {
-        let written = volume.write(place, content, mode, owner);
+        let written = volumes.of(place).write(place, content, mode, owner);
         // A name from `writeToFile` may have been built from a secret.
         let name = if spec.files.iter().any(|file| file.place == *place) {
             &place.path
@@ -42,21 +95,25 @@ pub(super) fn files(keeper: Keeper<'_>, setup: &Setup, output: &Output, token: &
         written.with_context(|| format!("cannot write {}/{name}", spec.folders[place.folder]))
     };
     let mut result = Ok(());
-    for (file, rendered) in spec.files.iter().zip(&output.results) {
+    for (index, (file, rendered)) in spec.files.iter().zip(&output.results).enumerate() {
         let each = || match rendered {
             Rendered::Done { content, extra } => {
                 for extra in extra {
-                    let Some(place) = spec.place(&extra.path) else {
-                        bail!(
-                            "writeToFile may write only inside {}",
-                            spec.folders.join(" and ")
-                        )
+                    let Some(place) = setup.place_in_secrets(&extra.path) else {
+                        let count = spec.folders.len() - setup.agent.empty_dirs.len();
+                        let folders = spec.folders[..count].join(" and ");
+                        bail!("writeToFile may write only inside {folders}")
                     };
                     let owner = (
                         extra.user.unwrap_or(spec.owner.0),
                         extra.group.unwrap_or(spec.owner.1),
                     );
                     write(&place, &extra.content.0, Some(extra.mode), owner)?;
+                }
+                if setup.agent.backups.contains(&index) {
+                    let volume = volumes.of(&file.place);
+                    let saved = volume.back_up(&file.place, &content.0, spec.owner);
+                    saved.context("cannot write its backup")?;
                 }
                 write(&file.place, &content.0, file.mode, spec.owner)
             }
@@ -66,7 +123,12 @@ pub(super) fn files(keeper: Keeper<'_>, setup: &Setup, output: &Output, token: &
         result = result.and(each().with_context(|| file.template.name.clone()));
     }
     for place in setup.token_places() {
-        write(&place, token.as_bytes(), Some(0o640), spec.owner)?;
+        write(
+            &place,
+            token.as_bytes(),
+            Some(setup.token_mode(&place)),
+            spec.owner,
+        )?;
     }
     result
 }

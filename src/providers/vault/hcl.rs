@@ -13,8 +13,10 @@ pub(crate) struct Item {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Value {
-    /// A string, a number or a boolean. The agent takes each for the others.
+    /// A string or a boolean. The agent takes each for the other.
     Text(String),
+    /// As it is written. The agent takes it for text too, but as a file's mode it is not the same as that text.
+    Number(String),
     List(Vec<Value>),
     Block(Vec<Item>),
 }
@@ -141,15 +143,11 @@ impl<'a> Reader<'a> {
         } else if self.eat("<<")? {
             self.heredoc().map(Value::Text)
         } else {
-            let is_literal =
-                |word: &&str| ["true", "false"].contains(word) || word.parse::<f64>().is_ok();
             match self.word() {
                 Some("null") => Ok(Value::Text(String::new())),
-                word => Ok(Value::Text(
-                    word.filter(is_literal)
-                        .ok_or("a value is expected here; text needs quotes")?
-                        .into(),
-                )),
+                Some(word @ ("true" | "false")) => Ok(Value::Text(word.into())),
+                Some(word) if word.parse::<f64>().is_ok() => Ok(Value::Number(word.into())),
+                _ => Err("a value is expected here; text needs quotes".into()),
             }
         }
     }
@@ -275,7 +273,7 @@ mod tests {
 
     fn shown(value: &Value) -> String {
         match value {
-            Value::Text(text) => format!("{text:?}"),
+            Value::Text(text) | Value::Number(text) => format!("{text:?}"),
             Value::List(values) => {
                 format!("[{}]", Vec::from_iter(values.iter().map(shown)).join(" "))
             }

@@ -16,14 +16,15 @@ use super::requests::{Inboxes, Request};
 use super::run::{Run, Work};
 use super::session::{RECORD, Session};
 use super::setup::{Files, Setup};
-use super::volume;
+use super::{sandboxes, volume};
 use crate::clients::cluster::Cluster;
 use crate::clients::cri::Cri;
 use crate::host;
 use crate::host::store::{Folder, POD_RECORD};
 use crate::model::config::Config;
 use crate::model::time::Backoff;
-use crate::providers::keep::{Keeper, Progress, Retry, WAITING_POD_RETRY};
+use crate::providers::budget::PodBudget;
+use crate::providers::keep::{self, Keeper, Progress, Retry, WAITING_POD_RETRY};
 use crate::providers::starts::Inbox;
 
 pub struct Shared {
@@ -51,6 +52,7 @@ impl Shared {
     pub async fn keep(&self, keeper: Keeper<'_>, spec: &Secrets, awaited: bool) -> Infallible {
         let work = Work {
             keeper,
+            budget: &PodBudget::of(keeper.pod),
             stored: &Setup::plain(spec.clone()),
             record: RECORD,
             requests: &Inbox::default(),
@@ -69,34 +71,44 @@ impl Shared {
     ) -> Infallible {
         let work = Work {
             keeper,
+            budget: &PodBudget::of(keeper.pod),
             stored: setup,
             record: "vault-env-session",
             requests,
             is_awaited: true,
             network: &tokio::sync::watch::channel(None).1,
         };
-        Run::new(self, work, setup, &Files::new(), false)
+        Run::resume(self, work, setup, &Files::new(), false)
+            .await
             .keep_without_files()
             .await
     }
 
-    /// Starts a new run, with the same session, whenever the files that the setup is made from have changed.
     pub(super) async fn keep_setup(&self, work: Work<'_>) -> Infallible {
+        match work.stored.secrets.once {
+            true => Box::pin(sandboxes::keep_in_each(work, || self.keep_runs(work))).await,
+            false => self.keep_runs(work).await,
+        }
+    }
+
+    /// Starts a new run, with the same session, whenever the files that the setup is made from have changed.
+    async fn keep_runs(&self, work: Work<'_>) -> Infallible {
         let Work { keeper, stored, .. } = work;
         let mut is_empty = Box::pin(self.mount(keeper, stored.secrets.folders.len())).await;
         if stored.agent.paths().is_empty() {
-            return Run::new(self, work, stored, &Files::new(), is_empty)
+            return Run::resume(self, work, stored, &Files::new(), is_empty)
+                .await
                 .keep()
                 .await;
         }
         // An init container may have to write one of those files first.
         (keeper.report)(Progress::Mounted);
         loop {
-            let (setup, files) = Box::pin(self.complete(work)).await;
-            let run = Run::new(self, work, &setup, &files, std::mem::take(&mut is_empty));
+            let (setup, files) = work.budget.metered(self.complete(work)).await;
+            let run = Run::resume(self, work, &setup, &files, std::mem::take(&mut is_empty)).await;
             tokio::select! {
                 never = Box::pin(run.keep()) => match never {},
-                () = Box::pin(run.until_view_changes(&files)) => {}
+                () = work.budget.metered(run.until_view_changes(&files)) => {}
             }
         }
     }
@@ -117,15 +129,15 @@ impl Shared {
     }
 
     /// From the stored files if they will do, and otherwise from new ones.
-    async fn complete(&self, Work { keeper, stored, .. }: Work<'_>) -> (Setup, Files) {
-        let files = keeper.folder.load(mounted::RECORD).unwrap_or_default();
+    async fn complete(&self, work: Work<'_>) -> (Setup, Files) {
+        let Work { keeper, stored, .. } = work;
+        let files = keep::stored(keeper.folder, mounted::RECORD, keeper.report).await;
+        let files = files.unwrap_or_default();
         if let Ok(setup) = stored.complete(keeper.pod, &keeper.config().vault, &files) {
             return (setup, files);
         }
         let read = || async {
-            let (setup, files) = Mounted::new(&self.cluster, keeper, stored)
-                .complete()
-                .await?;
+            let (setup, files) = Mounted::new(&self.cluster, work).complete().await?;
             keeper.folder.save(mounted::RECORD, &files)?;
             Ok((setup, files))
         };
@@ -152,15 +164,16 @@ impl Shared {
         stored: &Setup,
         config: &Config,
     ) -> Result<bool> {
-        let login = folder
-            .load::<Session>(RECORD)
-            .and_then(|session| session.login);
-        let Some((grace, login)) = stored.secrets.revoke_after.zip(login) else {
+        let Some(grace) = stored.secrets.revoke_after else {
+            return Ok(false);
+        };
+        let session = folder.read::<Session>(RECORD)?;
+        let Some(login) = session.and_then(|session| session.login) else {
             return Ok(false);
         };
         tokio::time::sleep(grace).await;
-        let pod = folder.load(POD_RECORD).unwrap_or_default();
-        let files = folder.load(mounted::RECORD).unwrap_or_default();
+        let pod = folder.read(POD_RECORD)?.unwrap_or_default();
+        let files = folder.read(mounted::RECORD)?.unwrap_or_default();
         let setup = stored
             .complete(&pod, &config.vault, &files)
             .ok()

@@ -6,6 +6,7 @@
 //! pod's `volume`.
 
 pub(crate) mod annotations;
+mod certificate;
 #[cfg(node)]
 pub(crate) mod client;
 mod command;
@@ -38,6 +39,8 @@ mod retry;
 mod review;
 #[cfg(node)]
 mod run;
+#[cfg(node)]
+mod sandboxes;
 #[cfg(node)]
 pub(crate) mod session;
 pub(crate) mod setup;
@@ -160,10 +163,13 @@ impl Provider for Vault<'_> {
         Box::pin(self.clear_away(services, folder, pod_name))
     }
 
-    /// Not where the agent has files to read: an init container may have to write them first.
+    /// For a listener, but not where the agent has files to read: an init container may have to write them first. And for
+    /// secrets that are rendered once, since a new sandbox needs new ones.
     fn sets_up_sandbox(&self, grant: &Grant) -> bool {
-        Setup::of(grant)
-            .is_some_and(|setup| setup.agent.listener.is_some() && setup.agent.paths().is_empty())
+        Setup::of(grant).is_some_and(|setup| {
+            let listens_first = setup.agent.listener.is_some() && setup.agent.paths().is_empty();
+            listens_first || setup.secrets.once
+        })
     }
 
     fn describe(&self, grant: &Grant) -> Description {

@@ -1,40 +1,54 @@
 //! Reads the files of the agent's view, on a node.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::plan::VOLUME;
+use super::run::Work;
 use super::setup::{Files, Incomplete, Setup};
 use super::template::Bytes;
 use super::view::{Location, View, listing, value_in};
+use super::volume;
 use crate::clients::api::is_forbidden;
 use crate::clients::cluster::Cluster;
 use crate::host::{self, beneath};
-use crate::model::object::{ObjectName, Objects};
+use crate::model::object::{Contents, ObjectName};
 use crate::model::{limits, text};
+use crate::providers::budget::{Hold, PodBudget};
 use crate::providers::keep::{Keeper, Retry, WAITING_POD_RETRY};
 
 /// The files that the pod's setup was last completed with. A restart then needs no API server.
 pub(super) const RECORD: &str = "vault-view";
 
-/// It reads each object once.
+/// It asks for each object once, as long as the pod has room for those that it has read.
 pub(super) struct Mounted<'a> {
     cluster: &'a Cluster,
     keeper: Keeper<'a>,
     stored: &'a Setup,
-    objects: Objects,
+    budget: &'a PodBudget,
+    objects: BTreeMap<ObjectName, Result<Contents, String>>,
+    /// Their place in the pod's budget.
+    room: Hold,
 }
 
 impl<'a> Mounted<'a> {
-    pub(super) fn new(cluster: &'a Cluster, keeper: Keeper<'a>, stored: &'a Setup) -> Self {
+    pub(super) fn new(cluster: &'a Cluster, work: Work<'a>) -> Self {
         Self {
             cluster,
-            keeper,
-            stored,
-            objects: Objects::new(),
+            keeper: work.keeper,
+            stored: work.stored,
+            budget: work.budget,
+            objects: BTreeMap::new(),
+            room: work.budget.fetched.hold(),
         }
+    }
+
+    pub(super) fn forget_objects(&mut self) {
+        self.objects.clear();
+        self.room.set(0);
     }
 
     /// The pod's setup as its files have it now, and those files.
@@ -79,8 +93,7 @@ impl<'a> Mounted<'a> {
         match location {
             Location::Text(text) => Ok(text.into()),
             Location::Object { name, key } => {
-                self.fetch(&name).await?;
-                value_in(&self.objects[&name], &name, key.as_deref())
+                value_in(self.object(&name).await?, &name, key.as_deref())
                     .map_err(|_| anyhow!("{name} has no such key"))
             }
             Location::Secrets(place) => {
@@ -93,20 +106,25 @@ impl<'a> Mounted<'a> {
                 read_in(folder, place.path).await
             }
             Location::EmptyDir { volume, path } => {
-                let root = &self.keeper.config().vault.kubelet_root;
-                let folder = format!(
-                    "{root}/pods/{}/volumes/kubernetes.io~empty-dir/{volume}",
-                    pod.metadata.uid
-                );
-                read_in(folder.into(), path).await
+                let folder = volume::empty_dir(self.keeper, &volume);
+                read_in(folder, path).await
             }
         }
     }
 
-    async fn fetch(&mut self, name: &ObjectName) -> Result<()> {
-        if self.objects.contains_key(name) {
-            return Ok(());
+    async fn object(&mut self, name: &ObjectName) -> Result<&Contents> {
+        if !self.objects.contains_key(name) {
+            let held: usize = self.objects.values().flatten().map(size).sum();
+            if held > limits::VAULT_BYTES || self.room.resize(held).is_err() {
+                self.forget_objects();
+            }
+            let fetched = self.fetch(name).await.map_err(|error| format!("{error:#}"));
+            self.objects.insert(name.clone(), fetched);
         }
+        self.objects[name].as_ref().map_err(|why| anyhow!("{why}"))
+    }
+
+    async fn fetch(&self, name: &ObjectName) -> Result<Contents> {
         let namespace = &self.keeper.pod.metadata.namespace;
         let has_granted = self
             .keeper
@@ -114,14 +132,25 @@ impl<'a> Mounted<'a> {
             .vault
             .own_reads
             .covers(name.kind, namespace);
-        let read = || self.cluster.object(namespace, name, has_granted);
+        let read = || {
+            self.budget
+                .call_api(self.cluster.object(namespace, name, has_granted))
+        };
         let contents = match Retry::new(WAITING_POD_RETRY).past_passing(read).await {
             Err(error) if is_forbidden(&error) => Err(anyhow!("{}", listing(name))),
             read => read.with_context(|| name.to_string()),
-        };
-        self.objects.insert(name.clone(), contents?);
-        Ok(())
+        }?;
+        let further_calls = size(&contents) / limits::API_CALL_BYTES;
+        self.budget.api_calls.spend(further_calls as f64);
+        Ok(contents)
     }
+}
+
+fn size(contents: &Contents) -> usize {
+    contents
+        .iter()
+        .map(|(key, value)| key.len() + value.len())
+        .sum()
 }
 
 /// `folder` is a path on the host.

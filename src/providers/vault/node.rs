@@ -13,6 +13,7 @@ use super::setup::Setup;
 use super::{Vault, client, session, volume};
 use crate::host;
 use crate::host::store::Folder;
+use crate::providers::budget::PodBudget;
 use crate::providers::keep::{Assignment, Progress};
 use crate::providers::plan::Plan;
 use crate::providers::{Provider, Services};
@@ -33,6 +34,7 @@ pub(super) async fn keep(work: Assignment<'_>) -> Infallible {
     let shared = shared(work.services);
     let run = Work {
         keeper: work.keeper,
+        budget: &PodBudget::of(work.keeper.pod),
         stored: &stored,
         record: session::RECORD,
         requests: &shared.inboxes.of(&work.keeper.pod.metadata.uid),
@@ -61,11 +63,7 @@ impl Vault<'_> {
     }
 
     async fn revoke(&self, shared: &Shared, folder: &Folder, pod: &str) {
-        let plan = folder.load::<Plan>(self.name());
-        let Some(setup) = plan.as_ref().and_then(Plan::grant).and_then(Setup::of) else {
-            return;
-        };
-        match shared.revoke_setup(folder, &setup, self.0).await {
+        match self.revoke_if_asked(shared, folder).await {
             Ok(true) => {
                 tracing::info!(pod, reason = "the pod has ended", "revoked its Vault token")
             }
@@ -78,6 +76,14 @@ impl Vault<'_> {
                     "cannot revoke its Vault token, which is left to expire"
                 );
             }
+        }
+    }
+
+    async fn revoke_if_asked(&self, shared: &Shared, folder: &Folder) -> Result<bool> {
+        let plan = folder.read::<Plan>(self.name())?;
+        match plan.as_ref().and_then(Plan::grant).and_then(Setup::of) {
+            Some(setup) => shared.revoke_setup(folder, &setup, self.0).await,
+            None => Ok(false),
         }
     }
 

@@ -21,10 +21,13 @@ use tokio::time::Instant;
 use super::template::{self, Job, Output};
 use crate::model::bucket::Bucket;
 use crate::model::limits;
+use crate::providers::budget::PodBudget;
 
 /// The hidden subcommand that the child runs.
 pub const SUBCOMMAND: &str = "render-templates";
 const NOBODY: u32 = 65_534;
+const SHARE_IS_USED_UP: &str =
+    "the pod's templates have used up their share of rendering time, and wait for more";
 
 /// A pod's templates went over one of the limits.
 #[derive(Debug)]
@@ -37,6 +40,18 @@ impl fmt::Display for Overrun {
 }
 
 impl std::error::Error for Overrun {}
+
+/// Charges for a run also if it is cut short, as by a change of the pod's ConfigMap.
+struct Timer<F: FnMut(f64)> {
+    began: Instant,
+    spend: F,
+}
+
+impl<F: FnMut(f64)> Drop for Timer<F> {
+    fn drop(&mut self) {
+        (self.spend)(self.began.elapsed().as_secs_f64());
+    }
+}
 
 pub struct Renderer {
     /// Bounds the memory of all children together. None of them waits for anything but the processor.
@@ -54,15 +69,24 @@ impl Default for Renderer {
 impl Renderer {
     /// `share` is the pod's allowance of seconds, which keeps one pod from holding a slot all the time.
     pub async fn render(&self, job: &Job, share: &mut Bucket) -> Result<Output> {
-        ensure!(
-            share.level() > 0.0,
-            "the pod's templates have used up their share of rendering time, and wait for more"
-        );
+        ensure!(share.level() > 0.0, SHARE_IS_USED_UP);
+        self.in_slot(job, |seconds| share.spend(seconds)).await
+    }
+
+    /// As `render`, within the node's budget too.
+    pub(crate) async fn render_within(&self, job: &Job, budget: &PodBudget) -> Result<Output> {
+        ensure!(budget.may_render(), SHARE_IS_USED_UP);
+        self.in_slot(job, |seconds| budget.rendering.spend(seconds))
+            .await
+    }
+
+    async fn in_slot(&self, job: &Job, spend: impl FnMut(f64)) -> Result<Output> {
         let _slot = self.running.acquire().await?;
-        let began = Instant::now();
-        let output = Self::run(job).await;
-        share.spend(began.elapsed().as_secs_f64());
-        output
+        let _timer = Timer {
+            began: Instant::now(),
+            spend,
+        };
+        Self::run(job).await
     }
 
     async fn run(job: &Job) -> Result<Output> {

@@ -9,19 +9,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use serde_json::Value;
-use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use crate::clients::cluster::Cluster;
 use crate::model::config::Address;
+use crate::providers::names::Names;
 
 const CACHE_TIME: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub(super) struct Resolver {
     cluster: Arc<Cluster>,
+    names: Names,
     known: Arc<Mutex<HashMap<String, (IpAddr, Instant)>>>,
     /// A pod's `tls-server-name`, and the host that it stands for.
     alias: Option<(String, String)>,
@@ -31,6 +33,7 @@ impl Resolver {
     pub(super) fn new(cluster: Arc<Cluster>) -> Self {
         Self {
             cluster,
+            names: Names::default(),
             known: Arc::default(),
             alias: None,
         }
@@ -51,8 +54,7 @@ impl Resolver {
     }
 
     async fn cluster_ip(&self, host: &str, name: &str, namespace: &str) -> Result<IpAddr> {
-        let mut known = self.known.lock().await;
-        let last = known.get(host).copied();
+        let last = self.known.lock().get(host).copied();
         if let Some((ip, _)) = last.filter(|(_, at)| at.elapsed() < CACHE_TIME) {
             return Ok(ip);
         }
@@ -70,7 +72,7 @@ impl Resolver {
             last.map(|(ip, _)| ip)
                 .with_context(|| format!("cannot find the Service {namespace}/{name}: {error:#}"))
         })?;
-        known.insert(host.into(), (ip, Instant::now()));
+        self.known.lock().insert(host.into(), (ip, Instant::now()));
         Ok(ip)
     }
 
@@ -81,13 +83,16 @@ impl Resolver {
         };
         // Only with `.svc`. Were `vault.corp` tried as a Service too, whoever can name a namespace `corp` could stand
         // in for that host whenever DNS fails.
-        Ok(match host.split('.').collect::<Vec<_>>()[..] {
-            [name, namespace, "svc", ..] => vec![SocketAddr::new(
-                self.cluster_ip(host, name, namespace).await?,
-                0,
-            )],
-            _ => tokio::net::lookup_host((host, 0)).await?.collect(),
-        })
+        let [name, namespace, "svc", ..] = host.split('.').collect::<Vec<_>>()[..] else {
+            return self.names.by_dns(host).await;
+        };
+        let this = self.clone();
+        let [whole, name, namespace] = [host, name, namespace].map(String::from);
+        let by_service = async move {
+            let ip = this.cluster_ip(&whole, &name, &namespace).await?;
+            Ok(vec![SocketAddr::new(ip, 0)])
+        };
+        self.names.by(host, by_service).await
     }
 }
 

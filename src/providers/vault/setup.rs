@@ -1,6 +1,6 @@
 //! All that a pod asks of the agent. Annotations and the agent's own configuration files both become this. Pure.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +17,7 @@ use crate::providers::plan::{Grant, MUST_STAY};
 /// no more than `Secrets`, and serves no other in the wrong way.
 const PLAIN: &str = "vault";
 const WITH_AGENT: &str = "vaultAgent";
+const USUAL_TOKEN_MODE: u32 = 0o640;
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) struct Setup {
@@ -40,6 +41,22 @@ pub(crate) struct Agent {
     pub commands: Vec<Command>,
     pub listener: Option<Listener>,
     pub token_files: Vec<Place>,
+    /// The modes of those that have one, by their indexes.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub token_modes: BTreeMap<usize, u32>,
+    /// The indexes of the files whose last content is kept beside them.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub backups: BTreeSet<usize>,
+    /// The folders that are in one of the pod's own emptyDirs and not in the secrets volume, by their indexes.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub empty_dirs: BTreeMap<usize, EmptyDirFolder>,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub(crate) struct EmptyDirFolder {
+    pub volume: String,
+    /// Within the volume. It is empty for the top.
+    pub path: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -79,6 +96,23 @@ pub(crate) struct Command {
     pub steps: Vec<Step>,
     /// It ends in `|| true`.
     pub may_fail: bool,
+    /// The indexes of the steps that follow a `;`, and so run even after a failure.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub after_semicolon: Vec<usize>,
+}
+
+impl Command {
+    /// The container that it runs in, unless it only sends signals.
+    pub(crate) fn container(&self) -> Option<&str> {
+        self.steps.iter().find_map(|step| match step {
+            Step::Run { container, .. } => Some(container.as_str()),
+            Step::Signal { .. } => None,
+        })
+    }
+
+    pub(crate) fn does_the_same_as(&self, other: &Self) -> bool {
+        self.steps == other.steps && self.after_semicolon == other.after_semicolon
+    }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
@@ -200,6 +234,12 @@ impl Setup {
         Ok(setup)
     }
 
+    /// The place of a path, if it is in the secrets volume, whose size and number of files are bounded.
+    pub(crate) fn place_in_secrets(&self, path: &str) -> Option<Place> {
+        let place = self.secrets.place(path)?;
+        (!self.agent.empty_dirs.contains_key(&place.folder)).then_some(place)
+    }
+
     /// Where the pod's token is written.
     pub(crate) fn token_places(&self) -> Vec<Place> {
         let usual = self.secrets.write_token.then(|| Place {
@@ -210,6 +250,12 @@ impl Setup {
             .into_iter()
             .chain(self.agent.token_files.iter().cloned())
             .collect()
+    }
+
+    pub(crate) fn token_mode(&self, place: &Place) -> u32 {
+        let index = self.agent.token_files.iter().position(|file| file == place);
+        let mode = index.and_then(|index| self.agent.token_modes.get(&index));
+        mode.copied().unwrap_or(USUAL_TOKEN_MODE)
     }
 
     /// As containers see them.

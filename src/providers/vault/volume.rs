@@ -2,24 +2,31 @@
 //!
 //! Whatever is in it may have been put there by the pod, so every step is relative to an open folder and follows no
 //! symbolic link. Files are staged in the volume's top folder, which no container sees.
+//!
+//! The agent's configuration can also put files in one of the pod's own emptyDirs. Those are written with the same care.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat, renameat};
 use nix::mount::{MntFlags, MsFlags};
 use nix::sys::stat::{Mode, fstatat, mkdirat};
+use nix::unistd::{UnlinkatFlags, unlinkat};
 
 use super::plan::{Place, VOLUME};
+use super::setup::EmptyDirFolder;
 use crate::host;
 use crate::host::files::{self, Access, FileAttributes};
 use crate::host::store::Folder;
 use crate::model::limits;
+use crate::providers::keep::Keeper;
 
-const STAGING: &str = "staging";
+const STAGING: &str = ".bookend-staging";
+const EMPTY_DIRS: &str = "kubernetes.io~empty-dir";
 const NO_LINKS: OFlag = OFlag::O_NOFOLLOW
     .union(OFlag::O_CLOEXEC)
     .union(OFlag::O_NONBLOCK);
@@ -99,32 +106,86 @@ pub fn unmount(folder: &Folder) -> io::Result<()> {
     })
 }
 
+/// The host's path of one of the pod's emptyDirs.
+pub(super) fn empty_dir(keeper: Keeper<'_>, volume: &str) -> PathBuf {
+    kubelets_folder(keeper, "volumes").join(volume)
+}
+
+fn kubelets_folder(keeper: Keeper<'_>, kind: &str) -> PathBuf {
+    let root = &keeper.config().vault.kubelet_root;
+    let uid = &keeper.pod.metadata.uid;
+    format!("{root}/pods/{uid}/{kind}/{EMPTY_DIRS}").into()
+}
+
 pub struct Volume<'a> {
-    path: PathBuf,
     top: File,
+    /// For an emptyDir, the folder in it that every place is in. The pod sees all of such a volume.
+    shared_folder: Option<&'a str>,
     context: Option<&'a str>,
     /// In a user namespace the files are nobody's, so they have to be readable by all.
     public: bool,
 }
 
+/// A regular file that is about to be replaced.
+struct Old {
+    mode: u32,
+    /// `None` if it cannot be read, or is longer than was asked for.
+    content: Option<Vec<u8>>,
+}
+
 impl<'a> Volume<'a> {
     pub fn open(folder: &Folder, context: Option<&'a str>, public: bool) -> io::Result<Self> {
-        let path = folder.path.join(VOLUME);
         Ok(Self {
-            top: File::open(&path)?,
-            path,
+            top: File::open(folder.path.join(VOLUME))?,
+            shared_folder: None,
             context,
             public,
         })
     }
 
+    /// Fails until kubelet has marked the volume as ready, since it may yet mount a tmpfs over the folder. Blocks.
+    pub(super) fn open_empty_dir(
+        keeper: Keeper<'_>,
+        folder: &'a EmptyDirFolder,
+    ) -> io::Result<Self> {
+        let name = &folder.volume;
+        let mark = kubelets_folder(keeper, "plugins").join(name).join("ready");
+        let path = empty_dir(keeper, name);
+        let top = host::in_host_mounts(|| fs::metadata(mark).and_then(|_| File::open(path)));
+        let top = top.map_err(|error| {
+            io::Error::other(format!(
+                "kubelet has not set up the volume {name} yet, or vault.kubeletRoot is wrong: {error}"
+            ))
+        })?;
+        Ok(Self {
+            top,
+            shared_folder: Some(&folder.path),
+            // Its files get the label of their folder.
+            context: None,
+            public: keeper.pod.in_user_namespace(),
+        })
+    }
+
+    /// The folders from the top to the file, and its name.
+    fn way_to<'p>(&self, place: &'p Place) -> (Vec<String>, &'p str) {
+        let (inner, name) = place.path.rsplit_once('/').unwrap_or(("", &place.path));
+        let outer = self
+            .shared_folder
+            .map_or(place.folder.to_string(), String::from);
+        let parts = outer.split('/').chain(inner.split('/'));
+        let folders = parts.filter(|part| !part.is_empty()).map(String::from);
+        (folders.collect(), name)
+    }
+
     /// Whether the app has removed this file, or a folder that it was in.
     pub fn lacks(&self, place: &Place) -> bool {
-        let (folders, name) = place.path.rsplit_once('/').unwrap_or(("", &place.path));
-        let found = enter(&self.top, &place.folder.to_string())
+        let (folders, name) = self.way_to(place);
+        let found = self
+            .top
+            .try_clone()
             .and_then(|top| {
                 folders
-                    .split_terminator('/')
+                    .iter()
                     .try_fold(top, |parent, part| enter(&parent, part))
             })
             .and_then(|parent| Ok(fstatat(&parent, name, AtFlags::AT_SYMLINK_NOFOLLOW)?));
@@ -139,48 +200,99 @@ impl<'a> Volume<'a> {
         mode: Option<u32>,
         (user, group): (u32, u32),
     ) -> io::Result<()> {
-        let (folders, name) = place.path.rsplit_once('/').unwrap_or(("", &place.path));
-        let mut parent = enter(&self.top, &place.folder.to_string())?;
-        for part in folders.split('/').filter(|part| !part.is_empty()) {
-            let made = mkdirat(&parent, part, Mode::S_IRWXU).is_ok();
+        let (folders, name) = self.way_to(place);
+        let parent = self.make_folders(&folders, (user, group))?;
+        let old = Old::at(&parent, name, content.len());
+        let old_mode = old.as_ref().map(|old| old.mode);
+        let mode = mode.or(old_mode).unwrap_or(0o644) | if self.public { 0o444 } else { 0 };
+        if old.is_some_and(|old| old.mode == mode && old.content.as_deref() == Some(content)) {
+            return Ok(());
+        }
+        self.replace(&parent, name, content, Access { mode, user, group })
+    }
+
+    /// Copies the file to `NAME.bak`, if it is there and its content is about to change.
+    pub(super) fn back_up(
+        &self,
+        place: &Place,
+        new: &[u8],
+        (user, group): (u32, u32),
+    ) -> io::Result<()> {
+        let (folders, name) = self.way_to(place);
+        let parent = self.make_folders(&folders, (user, group))?;
+        match Old::at(&parent, name, limits::VAULT_BYTES) {
+            Some(Old {
+                mode,
+                content: Some(old),
+            }) if old != new => {
+                let access = Access { mode, user, group };
+                self.replace(&parent, &format!("{name}.bak"), &old, access)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Gives the innermost.
+    fn make_folders(&self, folders: &[String], (user, group): (u32, u32)) -> io::Result<File> {
+        let mut parent = self.top.try_clone()?;
+        for part in folders {
+            let made = mkdirat(&parent, part.as_str(), Mode::S_IRWXU).is_ok();
             parent = enter(&parent, part)?;
             if made {
-                files::set_attributes(
+                self.set_access(
                     &parent,
-                    FileAttributes {
-                        access: Access {
-                            mode: 0o755,
-                            user,
-                            group,
-                        },
-                        context: self.context,
+                    Access {
+                        mode: 0o755,
+                        user,
+                        group,
                     },
                 )?;
             }
         }
-        let old = openat(&parent, name, NO_LINKS, Mode::empty())
-            .ok()
-            .map(File::from);
-        let old =
-            old.and_then(|file| Some((file.metadata().ok().filter(fs::Metadata::is_file)?, file)));
-        let old_mode = old
-            .as_ref()
-            .map(|(found, _)| found.permissions().mode() & 0o777);
-        let mode = mode.or(old_mode).unwrap_or(0o644) | if self.public { 0o444 } else { 0 };
-        if let Some((_, file)) = old.filter(|_| old_mode == Some(mode)) {
-            let mut found = Vec::new();
-            file.take(content.len() as u64 + 1)
-                .read_to_end(&mut found)?;
-            if found == content {
-                return Ok(());
-            }
-        }
-        let attributes = FileAttributes {
-            access: Access { mode, user, group },
-            context: self.context,
+        Ok(parent)
+    }
+
+    fn replace(&self, parent: &File, name: &str, content: &[u8], access: Access) -> io::Result<()> {
+        let staging = match self.shared_folder {
+            Some(_) => parent,
+            None => &self.top,
         };
-        files::stage(&self.path.join(STAGING), content, Some(attributes))?;
-        Ok(renameat(&self.top, STAGING, &parent, name)?)
+        let remove_staged = || _ = unlinkat(staging, STAGING, UnlinkatFlags::NoRemoveDir);
+        let write = || {
+            let flags = NO_LINKS | OFlag::O_WRONLY | OFlag::O_CREAT | OFlag::O_EXCL;
+            let mut file = File::from(openat(staging, STAGING, flags, Mode::S_IRUSR)?);
+            file.write_all(content)?;
+            self.set_access(&file, access)?;
+            Ok(renameat(staging, STAGING, parent, name)?)
+        };
+        remove_staged();
+        write().inspect_err(|_| remove_staged())
+    }
+
+    fn set_access(&self, file: &File, access: Access) -> io::Result<()> {
+        let context = self.context;
+        files::set_attributes(file, FileAttributes { access, context })
+    }
+}
+
+impl Old {
+    /// Only a regular file is opened. In an emptyDir, the pod could have made a device.
+    fn at(parent: &File, name: &str, most_bytes: usize) -> Option<Self> {
+        let handle =
+            File::from(openat(parent, name, NO_LINKS | OFlag::O_PATH, Mode::empty()).ok()?);
+        let found = handle.metadata().ok().filter(fs::Metadata::is_file)?;
+        let mut content = Vec::new();
+        let length = File::options()
+            .read(true)
+            .custom_flags(OFlag::O_NONBLOCK.bits())
+            .open(format!("/proc/self/fd/{}", handle.as_raw_fd()))
+            .and_then(|file| file.take(most_bytes as u64 + 1).read_to_end(&mut content));
+        Some(Self {
+            mode: found.permissions().mode() & 0o777,
+            content: length
+                .is_ok_and(|length| length <= most_bytes)
+                .then_some(content),
+        })
     }
 }
 

@@ -11,6 +11,7 @@ use super::Settings;
 use crate::clients::tls::{self, Reloading, Trust};
 use crate::model::config::Config;
 use crate::model::text;
+use crate::providers::names::Names;
 
 const TIMEOUT: Duration = Duration::from_secs(20);
 /// The pauses before each further try, after a failure that may pass.
@@ -79,6 +80,7 @@ async fn with_retries<F: Future<Output = Result<Issued, Attempt>>>(
 /// Calls go out from the host, by its DNS, and through the proxy that `HTTPS_PROXY` and `NO_PROXY` name.
 pub struct Entra {
     client: Reloading,
+    names: Names,
     config: watch::Receiver<Arc<Config>>,
 }
 
@@ -86,6 +88,7 @@ impl Entra {
     pub fn new(config: watch::Receiver<Arc<Config>>) -> Self {
         Self {
             client: Reloading::default(),
+            names: Names::default(),
             config,
         }
     }
@@ -99,10 +102,8 @@ impl Entra {
     ) -> Result<Issued, Failure> {
         let ca_file = self.config.borrow().azure.ca_file.clone();
         let http = self.client.get(&[&ca_file], || {
-            Ok(tls::client(tls::config(
-                &Trust::Public(ca_file.as_deref()),
-                None,
-            )?))
+            let tls = tls::config(&Trust::Public(ca_file.as_deref()), None)?;
+            Ok(tls::client(tls).dns_resolver(self.names.clone()))
         })?;
         // A resource's trailing slash is part of its name, so `//.default` is right.
         let scope = format!(

@@ -22,6 +22,7 @@ use self::entra::Entra;
 use self::server::Endpoint;
 pub use super::plan::EndpointSettings as Settings;
 use crate::model::sandbox::Network;
+use crate::providers::budget::PodBudget;
 use crate::providers::keep::Keeper;
 use crate::providers::sandbox;
 
@@ -37,6 +38,7 @@ pub async fn keep(
     networks: watch::Receiver<Option<Network>>,
 ) -> Infallible {
     let tokens = Arc::new(cache::Cache::default());
+    let budget = PodBudget::of(keeper.pod);
     let address = spec.address;
     let serve = |namespace, listener| {
         Endpoint::new(
@@ -45,6 +47,7 @@ pub async fn keep(
             namespace,
             entra.clone(),
             tokens.clone(),
+            budget.clone(),
         )
         .serve(listener)
     };

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderMap, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
@@ -25,7 +25,8 @@ use crate::clients::http;
 use crate::model::bucket::Bucket;
 use crate::model::limits;
 use crate::model::time::Moment;
-use crate::providers::sandbox;
+use crate::providers::budget::PodBudget;
+use crate::providers::sandbox::{self, bodies};
 
 const PASS_TIMEOUT: Duration = Duration::from_secs(150); // a first call for scheduled events can take two minutes
 
@@ -47,6 +48,7 @@ pub(super) struct Endpoint {
     namespace: Arc<File>,
     entra: Arc<Entra>,
     tokens: Arc<Cache>,
+    budget: Arc<PodBudget>,
     requests: Mutex<Bucket>,
 }
 
@@ -57,6 +59,7 @@ impl Endpoint {
         namespace: Arc<File>,
         entra: Arc<Entra>,
         tokens: Arc<Cache>,
+        budget: Arc<PodBudget>,
     ) -> Arc<Self> {
         Arc::new(Self {
             spec,
@@ -64,13 +67,17 @@ impl Endpoint {
             namespace,
             entra,
             tokens,
+            budget,
             requests: Mutex::new(Bucket::with_rate(limits::METADATA_RATE)),
         })
     }
 
     /// Dropping this future closes every connection.
     pub(super) async fn serve(self: Arc<Self>, listener: TcpListener) -> Infallible {
-        sandbox::serve_http(listener, |request| self.clone().answer(request)).await
+        sandbox::serve_http(listener, &self.budget, |request| {
+            self.clone().answer(request)
+        })
+        .await
     }
 
     async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Response<Full<Bytes>> {
@@ -93,11 +100,12 @@ impl Endpoint {
             }
             Route::Pass => Box::pin(tokio::time::timeout(PASS_TIMEOUT, self.pass(request)))
                 .await
-                .context("no answer in time")
-                .flatten(),
+                .unwrap_or_else(|_| Err(anyhow!("no answer in time"))),
             Route::Reject(status, why) => Ok(plain(status, why)),
         };
-        answer.unwrap_or_else(|error| plain(500, &format!("{error:#}")))
+        answer.unwrap_or_else(|error| {
+            plain(bodies::status_for(&error).as_u16(), &format!("{error:#}"))
+        })
     }
 
     async fn token(
@@ -138,10 +146,8 @@ impl Endpoint {
     /// One request on a connection of its own, rebuilt from its parts, so that nothing can ride along behind it.
     async fn pass(&self, request: Request<Incoming>) -> Result<Response<Full<Bytes>>> {
         let (mut head, body) = request.into_parts();
-        let body = Limited::new(body, limits::METADATA_BODY_BYTES)
-            .collect()
-            .await
-            .map_err(|error| anyhow!("{error}"))?;
+        let pool = &self.budget.bodies;
+        let body = bodies::read_request(body, pool).await?;
         head.uri = head
             .uri
             .path_and_query()
@@ -163,12 +169,9 @@ impl Endpoint {
             Some(redirect::MARK),
         )
         .await?;
-        let mut response = http::exchange(
-            stream,
-            Request::from_parts(head, Full::new(body.to_bytes())),
-            limits::METADATA_BODY_BYTES,
-        )
-        .await?;
+        let request = Request::from_parts(head, Full::new(body));
+        let mut response =
+            http::exchange_with(stream, request, |body| bodies::read(body, pool)).await?;
         strip_framing(response.headers_mut());
         Ok(response.map(Full::new))
     }

@@ -4,14 +4,15 @@ mod section;
 
 use std::net::SocketAddrV4;
 
-use self::section::Section;
+use self::section::{Section, Setting};
 use super::annotations::Annotations;
-use super::plan::{self, Login, SecretFile, clean, mode};
-use super::setup::{Listener, Method, Setup, Tls, TokenUse, template_text};
+use super::plan::{self, Login, Place, SecretFile, clean};
+use super::setup::{EmptyDirFolder, Listener, Method, Setup, Tls, TokenUse, template_text};
 use super::template::Template;
+use super::view::{Location, View};
 use super::{command, hcl};
 use crate::model::pod::Pod;
-use crate::model::{config, limits, text};
+use crate::model::{config, limits, quantity, text};
 
 /// The agent keeps its token here, where no other container sees it.
 const HOMES: [&str; 2] = ["/home/vault/", "/home/openbao/"];
@@ -47,7 +48,10 @@ fn at(line: usize) -> impl Fn(String) -> String {
 
 impl File<'_> {
     fn top(&mut self, mut top: Section<'_>) -> Result<(), String> {
-        top.ignore("exit_after_auth pid_file log_level log_format telemetry disable_idle_connections disable_keep_alives");
+        top.ignore(
+            "exit_after_auth pid_file telemetry disable_idle_connections disable_keep_alives",
+        );
+        top.ignore("log_level log_format log_file log_rotate_bytes log_rotate_duration log_rotate_max_files");
         let tls = self.vault(top.block("vault")?)?;
         self.auto_auth(top.block("auto_auth")?, tls)?;
         self.template_config(top.block("template_config")?)?;
@@ -105,7 +109,7 @@ impl File<'_> {
             self.setup.secrets.target.namespace = namespace;
         }
         let mount = block.parsed("mount_path", "a path such as auth/kubernetes", clean)?;
-        let mount = plan::allowed_auth_path(mount.unwrap_or(format!("auth/{kind}")), self.config);
+        let mount = plan::listed_auth_path(mount.unwrap_or(format!("auth/{kind}")), self.config);
         self.setup.secrets.auth_path =
             mount.map_err(|why| at(line)(format!("mount_path: {why}")))?;
 
@@ -132,27 +136,69 @@ impl File<'_> {
         let path = options.setting("path")?.filter(|_| kind == "file");
         let path =
             path.ok_or_else(|| at(block.line)("a sink has to be a file, with a path".into()))?;
-        match self.setup.secrets.place(path.text) {
-            Some(place) if self.setup.agent.token_files.contains(&place) => {}
-            Some(_) if self.setup.agent.token_files.len() >= limits::VAULT_FOLDERS => {
-                return Err(path.mistake(&format!(
-                    "there are more than {} sinks, the limit",
-                    limits::VAULT_FOLDERS
-                )));
-            }
-            Some(place) => self.setup.agent.token_files.push(place),
-            None if HOMES.iter().any(|home| path.text.starts_with(home)) => {}
-            None => return Err(path.mistake(&self.outside_folders())),
+        let mode = options.mode("mode")?;
+        let is_in_home = HOMES.iter().any(|home| path.text.starts_with(home));
+        match self.place(path) {
+            Err(_) if is_in_home => {}
+            place => self
+                .add_sink(place?, mode)
+                .map_err(|why| path.mistake(&why))?,
         }
         options.finish()?;
         block.finish()
     }
 
-    fn outside_folders(&self) -> String {
-        format!(
-            "must be inside {}; see secret-volume-path",
-            self.setup.secrets.folders.join(" or ")
-        )
+    fn add_sink(&mut self, place: Place, mode: Option<u32>) -> Result<(), String> {
+        let agent = &mut self.setup.agent;
+        let known = agent.token_files.iter().position(|file| *file == place);
+        let index = known.unwrap_or(agent.token_files.len());
+        if index >= limits::VAULT_FOLDERS {
+            return Err(format!(
+                "there are more than {} sinks, the limit",
+                limits::VAULT_FOLDERS
+            ));
+        }
+        if known.is_none() {
+            agent.token_files.push(place);
+        }
+        agent.token_modes.remove(&index);
+        agent.token_modes.extend(mode.map(|mode| (index, mode)));
+        Ok(())
+    }
+
+    /// Where a file that the agent writes goes: in an emptyDir that it shares with a container, or in a secrets folder.
+    fn place(&mut self, path: Setting<'_>) -> Result<Place, String> {
+        let secrets = &self.setup.secrets;
+        let view = View {
+            pod: self.pod,
+            secrets,
+        };
+        if let Some(place) = self.setup.place_in_secrets(path.text) {
+            return Ok(place);
+        }
+        let Some((at, folder, name)) = in_empty_dir(view, path.text) else {
+            return Err(path.mistake(&format!(
+                "must be inside {}, or in an emptyDir that agent-copy-volume-mounts gives the agent; see secret-volume-path",
+                secrets.folders.join(" or ")
+            )));
+        };
+        check_size(self.pod, &folder.volume).map_err(|why| path.mistake(&why))?;
+        let known = secrets.folders.iter().position(|known| *known == at);
+        let index = known.unwrap_or(secrets.folders.len());
+        if index >= limits::VAULT_FOLDERS {
+            return Err(path.mistake(&format!(
+                "there are more than {} folders, the limit",
+                limits::VAULT_FOLDERS
+            )));
+        }
+        if known.is_none() {
+            self.setup.secrets.folders.push(at);
+            self.setup.agent.empty_dirs.insert(index, folder);
+        }
+        Ok(Place {
+            folder: index,
+            path: name,
+        })
     }
 
     fn template_config(&mut self, mut block: Section<'_>) -> Result<(), String> {
@@ -174,12 +220,11 @@ impl File<'_> {
     /// Gives the file's index.
     fn template(&mut self, mut block: Section<'_>) -> Result<usize, String> {
         let line = block.line;
-        block.ignore("create_dest_dirs command_timeout");
+        block.ignore("create_dest_dirs command_timeout wait");
         let destination = block
             .setting("destination")?
             .ok_or_else(|| at(line)("the template has no destination".into()))?;
-        let place = self.setup.secrets.place(destination.text);
-        let place = place.ok_or_else(|| destination.mistake(&self.outside_folders()))?;
+        let place = self.place(destination)?;
         let source = block.text("source")?;
         let text = match (block.long_text("contents")?, &source) {
             (Some(contents), None) => {
@@ -193,7 +238,7 @@ impl File<'_> {
             }
         };
         let file = SecretFile {
-            mode: block.parsed("perms", "an octal mode such as 0640", mode)?,
+            mode: block.mode("perms")?,
             template: Template {
                 name: format!(
                     "{}: {}, line {line}",
@@ -208,6 +253,7 @@ impl File<'_> {
             },
             place,
         };
+        let has_backup = block.flag("backup")? == Some(true);
         block.finish()?;
 
         let Setup { secrets, agent } = &mut *self.setup;
@@ -227,6 +273,8 @@ impl File<'_> {
             None => secrets.files.push(file),
         }
         agent.commands.retain(|command| command.file != index);
+        agent.backups.remove(&index);
+        agent.backups.extend(has_backup.then_some(index));
         agent.sources.remove(&index);
         agent.sources.extend(source.map(|path| (index, path)));
         Ok(index)
@@ -271,6 +319,41 @@ impl File<'_> {
                 plan::listener(self.pod, self.setup, Listener { port, token }).map_err(at(line))?;
         }
         Ok(())
+    }
+}
+
+/// The folder of a file in an emptyDir, as containers see it and within its volume, and the file's name.
+fn in_empty_dir(view: View<'_>, file: &str) -> Option<(String, EmptyDirFolder, String)> {
+    let file = clean(file).filter(|_| file.starts_with('/'))?;
+    let (parent, name) = file.rsplit_once('/')?;
+    let at = format!("/{parent}");
+    let Ok(Location::EmptyDir { volume, path }) = view.locate(&at) else {
+        return None;
+    };
+    // A file that is a mount of its own would not show a new file that is renamed into its place.
+    let in_folder = Location::EmptyDir {
+        volume: volume.clone(),
+        path: clean(&format!("{path}/{name}"))?,
+    };
+    let is_in_folder = view.locate(&file).is_ok_and(|found| found == in_folder);
+    is_in_folder.then(|| (at, EmptyDirFolder { volume, path }, name.into()))
+}
+
+/// What the daemon writes to a tmpfs counts as its own memory, for as long as the pod keeps a link to it.
+fn check_size(pod: &Pod, volume: &str) -> Result<(), String> {
+    let empty_dir = pod
+        .volume(volume)
+        .and_then(|found| found.empty_dir.as_ref());
+    let Some(in_memory) = empty_dir.filter(|found| !found.medium.is_empty()) else {
+        return Ok(());
+    };
+    let most = limits::VAULT_VOLUME_BYTES;
+    match quantity::parse(&in_memory.size_limit) {
+        Some(size) if (1.0..=most as f64).contains(&size) => Ok(()),
+        _ => Err(format!(
+            "the volume {volume} is in memory, so it needs a sizeLimit of at most {}Mi",
+            most >> 20
+        )),
     }
 }
 

@@ -3,6 +3,7 @@
 use crate::model::text;
 use crate::providers::plan::{MUST_STAY, checked};
 use crate::providers::vault::hcl::{Item, Value};
+use crate::providers::vault::plan::mode;
 
 pub(super) struct Section<'a> {
     pub line: usize,
@@ -56,7 +57,7 @@ impl<'a> Section<'a> {
         let Some(item) = self.take(key).pop() else {
             return Ok(None);
         };
-        let Value::Text(text) = &item.value else {
+        let (Value::Text(text) | Value::Number(text)) = &item.value else {
             return Err(format!("line {}: {key}: must be text", item.line));
         };
         Ok((!text.is_empty()).then_some(Setting { item, text }))
@@ -90,13 +91,27 @@ impl<'a> Section<'a> {
         self.parsed(key, "true or false", text::boolean)
     }
 
+    /// As in the agent, text is octal, and a number is octal only if it starts with 0.
+    pub(super) fn mode(&mut self, key: &str) -> Result<Option<u32>, String> {
+        let Some(setting) = self.setting(key)? else {
+            return Ok(None);
+        };
+        let is_decimal =
+            matches!(setting.item.value, Value::Number(_)) && !setting.text.starts_with('0');
+        let read = |text: &str| match is_decimal {
+            true => mode(&format!("{:o}", text.parse::<u32>().ok()?)),
+            false => mode(text),
+        };
+        setting.parsed("a mode such as 0640", read).map(Some)
+    }
+
     /// One text, or a list of them.
     pub(super) fn words(&mut self, key: &str) -> Result<Vec<&'a str>, String> {
         let Some(item) = self.take(key).pop() else {
             return Ok(Vec::new());
         };
         let word = |value: &'a Value| match value {
-            Value::Text(text) => Ok(text.as_str()),
+            Value::Text(text) | Value::Number(text) => Ok(text.as_str()),
             _ => Err(format!(
                 "line {}: {key}: must be text, or a list of texts",
                 item.line
@@ -125,7 +140,7 @@ impl<'a> Section<'a> {
         let mut typed = Vec::new();
         for mut block in self.blocks(key)? {
             if let [only] = block.items[..]
-                && !matches!(only.value, Value::Text(_))
+                && !matches!(only.value, Value::Text(_) | Value::Number(_))
             {
                 block = block.block(&only.key)?;
                 block.label = Some(&only.key);

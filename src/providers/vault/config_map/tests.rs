@@ -78,9 +78,9 @@ fn what_cannot_be_done_has_its_name_and_line() {
         ),
         (
             after_login(
-                "template {\n destination = \"/vault/secrets/a\" contents = \"x\"\n backup = true }",
+                "template {\n destination = \"/vault/secrets/a\" contents = \"x\"\n sandbox_path = \"/a\" }",
             ),
-            "line 4: the key \"backup\"",
+            "line 4: the key \"sandbox_path\"",
         ),
         (
             after_login("template { destination = \"/etc/cron.d/a\" }"),
@@ -120,5 +120,86 @@ fn what_cannot_be_done_has_its_name_and_line() {
     ] {
         let why = applied(&[&text]).unwrap_err();
         assert!(why.contains(want), "{text}\n{why}");
+    }
+}
+
+#[test]
+fn harmless_settings_are_taken_and_a_mode_is_read_as_the_agent_reads_it() {
+    for (written, want) in [("420", 0o644), ("0640", 0o640), ("\"420\"", 0o420)] {
+        let text = format!(
+            r#"{LOGIN} log_file = "/a"
+            auto_auth {{ sink "file" {{ config = {{ path = "/vault/secrets/t" mode = {written} }} }} }}
+            template {{ destination = "/vault/secrets/a" contents = "x" perms = {written} backup = true
+                wait {{ min = "1s" }} }}"#
+        );
+        let setup = applied(&[&text]).unwrap();
+        assert_eq!(setup.secrets.files[0].mode, Some(want), "{written}");
+        assert_eq!(setup.token_mode(&setup.token_places()[0]), want);
+        assert_eq!(setup.agent.backups, [0].into());
+    }
+}
+
+#[test]
+fn an_empty_dir_in_memory_takes_files_only_if_it_is_small() {
+    let annotations = "agent-configmap=c|agent-copy-volume-mounts=app";
+    let text = format!(r#"{LOGIN} template {{ destination = "/work/a" contents = "x" }}"#);
+    for (size, is_taken) in [
+        ("16Mi", true),
+        ("17Mi", false),
+        ("0", false),
+        ("null", false),
+    ] {
+        let spec = format!(
+            "volumes: [{{name: work, emptyDir: {{medium: Memory, sizeLimit: {size}}}}}], \
+             containers: [{{name: app, volumeMounts: [{{name: work, mountPath: /work}}]}}]"
+        );
+        let pod = pod_with(annotations, &spec);
+        let mut setup = setup(annotations, &spec, "");
+        let config = config::Vault::default();
+        match apply("c", text.as_bytes(), &pod, &config, &mut setup) {
+            Ok(()) => assert!(is_taken, "{size}"),
+            Err(why) => assert!(!is_taken && why.contains("at most 16Mi"), "{size}: {why}"),
+        }
+    }
+}
+
+#[test]
+fn a_destination_may_be_in_a_folder_of_a_shared_empty_dir_and_in_no_other_volume() {
+    let annotations = "agent-configmap=c|agent-copy-volume-mounts=app";
+    let spec = "volumes: [{name: work, emptyDir: {}}, {name: host, hostPath: {path: /}}], containers: [{name: app, volumeMounts: [
+        {name: work, mountPath: /work}, {name: work, mountPath: /sub, subPath: s}, {name: host, mountPath: /work/host},
+        {name: work, mountPath: /work/file, subPath: other}, {name: work, mountPath: /up, subPath: ..}]}]";
+    for (destination, want) in [
+        ("/work/a", Some("")),
+        ("/work/b/c/a", Some("b/c")),
+        ("/sub/a", Some("s")),
+        ("/work", None),
+        ("work/a", None),
+        ("/work/file", None),
+        ("/work/host/a", None),
+        ("/work/../a", None),
+        ("/up/a", None),
+    ] {
+        let mut setup = setup(annotations, spec, "");
+        let text =
+            format!(r#"{LOGIN} template {{ destination = "{destination}" contents = "x" }}"#);
+        let pod = pod_with(annotations, spec);
+        let result = apply(
+            "c",
+            text.as_bytes(),
+            &pod,
+            &config::Vault::default(),
+            &mut setup,
+        );
+        let folder = setup.agent.empty_dirs.get(&1);
+        assert_eq!(
+            folder.map(|folder| folder.path.as_str()),
+            want,
+            "{destination}"
+        );
+        match result {
+            Ok(()) => assert_eq!(setup.file_paths(), [destination]),
+            Err(why) => assert!(why.contains("must be inside"), "{why}"),
+        }
     }
 }

@@ -8,6 +8,7 @@ use crate::model::pod::Pod;
 use crate::model::text;
 use crate::providers::plan::MUST_STAY;
 use crate::providers::vault::annotations::Annotations;
+use crate::providers::vault::certificate;
 use crate::providers::vault::setup::{Listener, Method, Setup, Tls, TokenUse};
 use crate::providers::vault::view::View;
 
@@ -66,12 +67,16 @@ pub(super) fn auth_path(
 ) -> Result<String, String> {
     let named = annotations.parsed("auth-path", "a path such as auth/kubernetes", clean)?;
     let path = named.or(clean(&config.auth_path)).unwrap_or_default();
-    allowed_auth_path(path, config)
-        .map_err(|why| format!("{}: {why}", annotations.key("auth-path")))
+    listed_auth_path(path, config).map_err(|why| format!("{}: {why}", annotations.key("auth-path")))
 }
 
-/// A certificate login would ignore the pod's token, and succeed as the node.
+/// For a login with the pod's token, where the pod has no certificate.
 pub(crate) fn allowed_auth_path(path: String, config: &config::Vault) -> Result<String, String> {
+    certificate::check_mount(&path, config)?;
+    listed_auth_path(path, config)
+}
+
+pub(crate) fn listed_auth_path(path: String, config: &config::Vault) -> Result<String, String> {
     let mut allowed = config.allowed_auth_paths.iter().chain([&config.auth_path]);
     let is_listed = allowed.any(|allowed| clean(allowed).unwrap_or_default() == path);
     if !is_listed && (config.client_cert_file.is_some() || !config.allowed_auth_paths.is_empty()) {
@@ -126,7 +131,8 @@ pub(crate) fn annotated_tls(annotations: Annotations<'_>) -> Result<Tls, String>
 }
 
 /// Keeps those of the pod's settings that have an effect. Where Bookend may not read the pod's file and the operator has
-/// one for that purpose, the operator's stands in. It never does for a login by certificate.
+/// one for that purpose, the operator's stands in. It never does for a login by certificate, nor for a server that
+/// only the pod vouches for.
 pub(crate) fn apply_tls(
     given: Tls,
     pod: &Pod,
@@ -150,21 +156,35 @@ pub(crate) fn apply_tls(
             .server_name
             .filter(|name| Some(name.as_str()) != target.address.url().host_str());
     }
+    let has_stand_in = config.client_cert_file.is_some()
+        && !is_login
+        && certificate::withheld_for(target, &tls).is_none();
     let mut pair = given.certificate.iter().chain(&given.key);
-    if is_encrypted(target)
-        && pair.any(|path| is_own(path, config.client_cert_file.is_some() && !is_login))
-    {
+    if is_encrypted(target) && pair.any(|path| is_own(path, has_stand_in)) {
         tls.certificate = given.certificate;
         tls.key = given.key;
     }
     if tls.certificate.is_some() != tls.key.is_some() || (is_login && tls.key.is_none()) {
         return Err("a client certificate, and so a cert login, needs https and the pod's own certificate and key".into());
     }
+    if tls.key.is_none() {
+        certificate::check_mount(&setup.secrets.auth_path, config)?;
+    }
     if let Some(name) = &tls.server_name {
         check_server_name(name, setup)?;
     }
     setup.agent.tls = tls;
     Ok(())
+}
+
+/// Says so if the pod will show no certificate, though the operator has one.
+pub(super) fn note_on_certificate(setup: &Setup, config: &config::Vault) -> Option<String> {
+    let target = &setup.secrets.target;
+    let tls = &setup.agent.tls;
+    let would_need_it =
+        config.client_cert_file.is_some() && is_encrypted(target) && tls.key.is_none();
+    let cause = certificate::withheld_for(target, tls).filter(|_| would_need_it)?;
+    Some(certificate::say_withheld(cause))
 }
 
 /// The name takes the host's place in each URL, and resolves to that host. An IP address or a proxy would get around that.

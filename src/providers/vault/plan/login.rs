@@ -22,6 +22,9 @@ const AGENTS_MOUNT: &str = "/var/run/secrets/vault.hashicorp.com/serviceaccount"
 pub(crate) struct Login<'a> {
     kind: &'a str,
     pub options: BTreeMap<&'static str, String>,
+    /// With no path, the injector takes the first mount that has `serviceaccount` in its path, and that can be a cloud's.
+    /// The agent by itself, and bank-vaults, take the token at the usual path.
+    takes_first_mount: bool,
     /// What to call an option in a message.
     key: Box<dyn Fn(&str) -> String + 'a>,
 }
@@ -31,6 +34,7 @@ impl<'a> Login<'a> {
         Self {
             kind,
             options: BTreeMap::new(),
+            takes_first_mount: false,
             key: Box::new(key),
         }
     }
@@ -63,6 +67,7 @@ impl<'a> Login<'a> {
             "role" => annotations.key(option),
             _ => annotations.key(&name(option)),
         });
+        login.takes_first_mount = true;
         for option in Self::options_of(kind) {
             let value = annotations
                 .text(&name(option))?
@@ -121,8 +126,13 @@ impl<'a> Login<'a> {
     ) -> Result<Method, String> {
         setup.secrets.role = role;
         let path = self.option(path_option);
+        let is_default = |folder: &str, token: &ProjectedToken| match self.takes_first_mount {
+            true => folder.contains("serviceaccount"),
+            false => is_same_file(&format!("{folder}/{}", token.path), ORDINARY_TOKEN),
+        };
+        let cloud_tokens = &setup.agent.cloud_tokens;
         if let Some(audience) =
-            audience(Annotations(pod), path.as_deref(), &setup.agent.cloud_tokens)?
+            audience(Annotations(pod), path.as_deref(), cloud_tokens, is_default)?
         {
             setup.secrets.audience = audience;
             return Ok(Method::ServiceAccount);
@@ -189,6 +199,7 @@ fn audience(
     annotations: Annotations<'_>,
     path: Option<&str>,
     cloud_tokens: &[ProjectedToken],
+    is_default: impl Fn(&str, &ProjectedToken) -> bool,
 ) -> Result<Option<String>, String> {
     let pod = annotations.0;
     let volume = annotations.text(VOLUME_NAME)?;
@@ -224,9 +235,7 @@ fn audience(
     if path.is_some() && !names_ordinary {
         return Ok(None);
     }
-    match mounted_tokens(pod)
-        .find(|(folder, _)| path.is_none() && folder.contains("serviceaccount"))
-    {
+    match mounted_tokens(pod).find(|(folder, token)| path.is_none() && is_default(folder, token)) {
         Some((_, token)) => Ok(Some(token.audience.clone())),
         None if has_ordinary => Ok(Some(String::new())),
         None => Err(format!(

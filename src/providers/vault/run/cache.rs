@@ -12,11 +12,11 @@ use super::leases::{after_renewal, renewed};
 use crate::model::limits;
 use crate::model::time::Moment;
 use crate::providers::keep::WAITING_POD_RETRY;
-use crate::providers::vault::client::Client;
+use crate::providers::vault::client::{Client, parse};
 use crate::providers::vault::lease::Lease;
 use crate::providers::vault::plan::Target;
 use crate::providers::vault::retry::Retries;
-use crate::providers::vault::session::Cached;
+use crate::providers::vault::session::{Cached, Session};
 
 /// A request that has come to the listener.
 pub(super) struct Asked<'a> {
@@ -41,22 +41,21 @@ pub(super) fn look_up(run: &Run<'_>, asked: &Asked<'_>) -> Option<(String, Durat
 /// Takes note of an answer that says yes. Past the limits it is only passed on.
 pub(super) fn note(run: &Run<'_>, asked: &Asked<'_>, answer: &str) -> Result<()> {
     if asked.path.contains("/revoke") {
-        return run.update(|session| {
-            session
-                .cached
-                .retain(|cached| !is_revoked_by(asked, cached))
-        });
+        return drop_where(run, |cached| is_revoked_by(asked, cached));
     }
     let json: Value = serde_json::from_str(answer).unwrap_or_default();
     let now = Moment::now();
     let lease = Lease::of_answer(now, &json, run.spec, fastrand::f64());
     let is_new = lease.renew && !asked.path.contains("/renew");
+    if !is_new || !is_ours_to_renew(&run.session.borrow(), asked.token, &json) {
+        return Ok(());
+    }
     let has_room = {
         let cached = &run.session.borrow().cached;
         let bytes: usize = cached.iter().map(|cached| cached.answer.len()).sum();
         cached.len() < limits::VAULT_REQUESTS && bytes + answer.len() <= limits::VAULT_BYTES
     };
-    if !is_new || !has_room {
+    if !has_room || run.make_room(answer.len()).is_err() {
         return Ok(());
     }
     let cached = Cached {
@@ -68,6 +67,27 @@ pub(super) fn note(run: &Run<'_>, asked: &Asked<'_>, answer: &str) -> Result<()>
         lease,
     };
     run.update(|session| session.cached.push(cached))
+}
+
+/// As in the agent: a new token that has no parent, as from a login, and whatever is taken with a token that Bookend renews.
+/// What the app takes with a token of its own is the app's to look after.
+fn is_ours_to_renew(session: &Session, token: &str, answer: &Value) -> bool {
+    let is_pods = session.login.iter().any(|login| login.token == token);
+    let is_cached_token = |cached: &Cached| {
+        cached.answer.contains(token)
+            && parse(&cached.answer).is_ok_and(|json| json["auth"]["client_token"] == token)
+    };
+    answer["auth"]["orphan"] == true || is_pods || session.cached.iter().any(is_cached_token)
+}
+
+/// The session is stored only if this changes it.
+pub(super) fn drop_where(run: &Run<'_>, is_dropped: impl Fn(&Cached) -> bool) -> Result<()> {
+    let has_changed = run.session.send_if_modified(|session| {
+        let before = session.cached.len();
+        session.cached.retain(|cached| !is_dropped(cached));
+        session.cached.len() < before
+    });
+    if has_changed { run.save() } else { Ok(()) }
 }
 
 /// By its lease's id or a prefix of that, by its own token, or by the token that it was taken with.
@@ -155,4 +175,48 @@ async fn renew_one(client: Client<'_>, cached: &Cached) -> Result<Lease> {
         }
     };
     renewed(cached.lease, began, &granted)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::providers::vault::session::Login;
+
+    #[test]
+    fn only_what_descends_from_a_token_that_bookend_renews_is_cached() {
+        let lease = Lease::granted(Moment(0), 60, 60, true);
+        let from_login = json!({"auth": {"client_token": "second", "orphan": true}});
+        let session = Session {
+            login: Some(Login {
+                token: "pods".into(),
+                lease,
+            }),
+            cached: vec![Cached {
+                request: String::new(),
+                token: String::new(),
+                namespace: String::new(),
+                answer: from_login.to_string(),
+                since: Moment(0),
+                lease,
+            }],
+            ..Session::default()
+        };
+        let secret = json!({"lease_id": "a"});
+        let child = json!({"auth": {"client_token": "child", "orphan": false}});
+        for (token, answer, want) in [
+            ("pods", &secret, true),
+            ("second", &secret, true),
+            ("second", &child, true),
+            ("", &from_login, true),
+            ("apps", &secret, false),
+            ("apps", &child, false),
+            ("", &secret, false),
+        ] {
+            assert_eq!(
+                is_ours_to_renew(&session, token, answer),
+                want,
+                "{token} {answer}"
+            );
+        }
+    }
 }

@@ -11,17 +11,18 @@ use serde_json::json;
 use vecmap::VecMap;
 
 use super::{Loop, Run, commands};
-use crate::model::bucket::Bucket;
 use crate::model::limits;
 use crate::model::time::Moment;
+use crate::providers::budget::Hold;
 use crate::providers::keep::{Progress, WAITING_POD_RETRY};
 use crate::providers::vault::client::{Client, Kv2Mount, parse};
 use crate::providers::vault::deliver;
 use crate::providers::vault::failure::{Failure, denial};
 use crate::providers::vault::lease::{Lease, is_overdue_for_rotation};
+use crate::providers::vault::mounted::Mounted;
 use crate::providers::vault::renderer::Overrun;
 use crate::providers::vault::retry::{READ_CEILING, Retries};
-use crate::providers::vault::session::Held;
+use crate::providers::vault::session::{Held, Session};
 use crate::providers::vault::template::{Bytes, Call, Job, Output, Rendered, Verb};
 
 /// The pause after a template has overrun a limit. It will again, and each try costs the node.
@@ -37,8 +38,8 @@ pub(super) struct Files<'a> {
     token: String,
     /// The mounts of the calls that have worked with that token.
     mounts: VecMap<Call, Kv2Mount>,
-    /// The pod's share of the renderers' time.
-    rendering: Bucket,
+    /// It has the objects that this round has read.
+    mounted: tokio::sync::Mutex<Mounted<'a>>,
     /// The limit that its templates went over, and when they may run again.
     overrun: Option<(String, Moment)>,
     /// When a token was last given up on suspicion alone.
@@ -47,12 +48,11 @@ pub(super) struct Files<'a> {
 
 impl<'a> Files<'a> {
     pub(super) fn new(run: &'a Run<'a>) -> Self {
-        let rendering = Bucket::with_rate(limits::RENDER_SHARE);
         Self {
             run,
             token: String::new(),
             mounts: VecMap::new(),
-            rendering,
+            mounted: run.mounted().into(),
             overrun: None,
             last_relogin: Moment(0),
         }
@@ -102,6 +102,7 @@ impl<'a> Files<'a> {
             self.use_token(token);
             let began = Moment::now();
             let result = Box::pin(self.round()).await;
+            self.mounted.get_mut().forget_objects();
             run.note(Loop::Files, &result);
             let Err(error) = result else {
                 retries.reset();
@@ -137,15 +138,7 @@ impl<'a> Files<'a> {
         let run = self.run;
         let _fetching = run.fetching.lock().await;
         let client = run.client()?;
-        let now = Moment::now();
-        let is_due = |held: &&Held| !held.lease.renew && held.lease.due <= now;
-        let stale = run
-            .session
-            .borrow()
-            .held_for_files()
-            .filter(is_due)
-            .map(|held| held.call.clone())
-            .collect();
+        let stale = stale_calls(&run.session.borrow(), Moment::now());
         let fetched = self.fetch(&client, stale).await;
         let is_current =
             run.session.borrow().current && !deliver::any_is_gone(run.keeper, run.setup);
@@ -207,11 +200,12 @@ impl<'a> Files<'a> {
     ) -> Result<BTreeMap<Call, anyhow::Error>> {
         let mut failures = BTreeMap::new();
         for calls in calls.chunks(FETCHES_AT_ONCE) {
-            let answers = join_all(calls.iter().map(|call| self.answer(client, call))).await;
+            let answers =
+                join_all(calls.iter().map(|call| self.counted_answer(client, call))).await;
             for (call, answer) in calls.iter().zip(answers) {
                 self.mounts.remove(call);
-                let held =
-                    answer.and_then(|(mount, answer)| self.hold(call, answer).map(|()| mount));
+                let held = answer
+                    .and_then(|(mount, answer, _room)| self.hold(call, answer).map(|()| mount));
                 match held {
                     Ok(mount) => _ = self.mounts.insert(call.clone(), mount),
                     Err(error) => {
@@ -226,9 +220,22 @@ impl<'a> Files<'a> {
         Ok(failures)
     }
 
+    /// An answer counts against the pod's budget while it waits for those that are fetched with it.
+    async fn counted_answer(
+        &self,
+        client: &Client<'_>,
+        call: &Call,
+    ) -> Result<(Kv2Mount, String, Hold)> {
+        let (mount, answer) = self.answer(client, call).await?;
+        let mut room = self.run.work.budget.fetched.hold();
+        room.resize(answer.len())?;
+        Ok((mount, answer, room))
+    }
+
     async fn answer(&self, client: &Client<'_>, call: &Call) -> Result<(Kv2Mount, String)> {
         if call.is_for_file() {
-            let content = Bytes(Box::pin(self.run.mounted().read(&call.path)).await?);
+            let mut mounted = self.mounted.lock().await;
+            let content = Bytes(Box::pin(mounted.read(&call.path)).await?);
             let lease_duration = self.run.view_interval().as_secs();
             return Ok((
                 Kv2Mount::default(),
@@ -257,7 +264,8 @@ impl<'a> Files<'a> {
     async fn address(&self, variable: &str) -> Result<String> {
         let pod = self.run.keeper.pod;
         if variable == "HOST_IP" || pod.spec.host_network {
-            return self.run.vault.cluster.node_address().await;
+            let call = Box::pin(self.run.vault.cluster.node_address());
+            return self.run.work.budget.call_api(call).await;
         }
         let cri = &self.run.vault.cri;
         let sandbox = cri
@@ -282,6 +290,8 @@ impl<'a> Files<'a> {
             ))
             .into());
         }
+        self.run
+            .make_room(answer.len().saturating_sub(self.size_held_for(call)))?;
         let json = parse(&answer)?;
         ensure!(
             !is_overdue_for_rotation(&json),
@@ -304,6 +314,12 @@ impl<'a> Files<'a> {
             session.hold(new, &json);
         });
         Ok(())
+    }
+
+    fn size_held_for(&self, call: &Call) -> usize {
+        let session = self.run.session.borrow();
+        let held = session.held.iter().find(|held| held.call == *call);
+        held.map_or(0, |held| held.answer.len())
     }
 
     async fn run_renderer(&mut self, check_only: bool) -> Result<Output> {
@@ -332,7 +348,7 @@ impl<'a> Files<'a> {
         self.run
             .vault
             .renderer
-            .render(&job, &mut self.rendering)
+            .render_within(&job, self.run.work.budget)
             .await
     }
 
@@ -370,9 +386,10 @@ impl<'a> Files<'a> {
             }
             fetched = self.fetch(client, needed).await;
         };
+        Box::pin(deliver::until_volumes_exist(run.keeper, run.setup)).await?;
         let written = deliver::files(run.keeper, run.setup, &output, &self.token);
         if written.is_ok() || run.is_rendered() {
-            Box::pin(commands::announce(run, &output)).await?;
+            commands::note_changes(run, &output)?;
         }
         fetched.and(written)?;
         run.update(|session| {
@@ -388,4 +405,17 @@ impl<'a> Files<'a> {
                     .is_some_and(|login| login.token == self.token);
         })
     }
+}
+
+/// The calls to make again. The pod's own files are all read when one is due, since many may be in one object.
+fn stale_calls(session: &Session, now: Moment) -> Vec<Call> {
+    let is_due = |held: &Held| !held.lease.renew && held.lease.due <= now;
+    let is_any_file_due = session
+        .held_for_files()
+        .any(|held| held.call.is_for_file() && is_due(held));
+    session
+        .held_for_files()
+        .filter(|held| is_due(held) || (is_any_file_due && held.call.is_for_file()))
+        .map(|held| held.call.clone())
+        .collect()
 }

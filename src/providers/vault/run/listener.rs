@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpListener};
 
 use anyhow::{Result, anyhow};
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::header::{AGE, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use hyper::http::request::Parts;
@@ -15,12 +15,11 @@ use serde_json::{Value, json};
 
 use super::Run;
 use super::cache::{self, Asked};
-use crate::clients::tls;
 use crate::model::bucket::Bucket;
 use crate::model::limits;
 use crate::model::time::Moment;
 use crate::providers::keep::WAITING_POD_RETRY;
-use crate::providers::sandbox;
+use crate::providers::sandbox::{self, bodies};
 use crate::providers::vault::client::{Client, NAMESPACE, TOKEN};
 use crate::providers::vault::connections::PodConnection;
 use crate::providers::vault::session::digest;
@@ -37,10 +36,12 @@ pub(super) async fn keep(run: &Run<'_>, settings: Listener) -> Infallible {
         requests: Mutex::new(Bucket::with_rate(limits::METADATA_RATE)),
     };
     let listen = move || TcpListener::bind((Ipv4Addr::LOCALHOST, settings.port));
-    let serve = |_, listener| sandbox::serve_http(listener, |request| server.answer(request));
+    let budget = run.work.budget;
+    let serve =
+        |_, listener| sandbox::serve_http(listener, budget, |request| server.answer(request));
     tokio::select! {
         never = sandbox::keep_listening(run.keeper, run.work.network.clone(), "the agent's listener", listen, serve) => never,
-        never = cache::renew(run, || server.client()) => never,
+        never = budget.metered(cache::renew(run, || server.client())) => never,
     }
 }
 
@@ -71,27 +72,22 @@ impl<'a> Server<'a> {
         let answer = match request.uri().path() {
             // There is no agent to quit, and a Job that asks expects to go on.
             "/agent/v1/quit" => Ok(Response::default()),
-            "/agent/v1/cache-clear" => self
-                .run
-                .update(|session| session.cached.clear())
-                .map(|()| Response::default()),
+            "/agent/v1/cache-clear" => {
+                cache::drop_where(self.run, |_| true).map(|()| Response::default())
+            }
             path if path.starts_with("/v1/") => Box::pin(self.pass_on(request)).await,
             _ => Ok(failure(
                 StatusCode::NOT_FOUND,
                 "only Vault's API is passed on",
             )),
         };
-        answer.unwrap_or_else(|error| {
-            failure(StatusCode::INTERNAL_SERVER_ERROR, &format!("{error:#}"))
-        })
+        answer.unwrap_or_else(|error| failure(bodies::status_for(&error), &format!("{error:#}")))
     }
 
     async fn pass_on(&self, request: Request<Incoming>) -> Result<Response<Full<Bytes>>> {
         let (head, body) = request.into_parts();
-        let body = Limited::new(body, limits::METADATA_BODY_BYTES)
-            .collect()
-            .await;
-        let body = body.map_err(|error| anyhow!("{error}"))?.to_bytes();
+        let pool = &self.run.work.budget.bodies;
+        let body = bodies::read_request(body, pool).await?;
         let headers = self.headers(&head).await?;
         let header = |name| {
             headers
@@ -112,12 +108,13 @@ impl<'a> Server<'a> {
             path: head.uri.path(),
             token: header(TOKEN),
             namespace: header(NAMESPACE),
-            body: &String::from_utf8_lossy(&body),
+            body: str::from_utf8(&body).unwrap_or_default(),
         };
         if let Some((answer, age)) = cache::look_up(self.run, &asked) {
             let response = Response::builder()
                 .header(CONTENT_TYPE, "application/json")
                 .header(CACHE, "HIT");
+            let answer = bodies::counted(answer.into(), pool)?;
             return Ok(response.header(AGE, age.as_secs()).body(answer.into())?);
         }
 
@@ -132,10 +129,12 @@ impl<'a> Server<'a> {
             response = response.header(name, value);
         }
         let is_success = from_vault.status().is_success();
-        let mut answer = tls::body(from_vault, limits::METADATA_BODY_BYTES).await?;
+        let mut answer = bodies::read(reqwest::Body::from(from_vault), pool).await?;
         if is_success {
             cache::note(self.run, &asked, &String::from_utf8_lossy(&answer))?;
-            answer = self.without_own_token(&answer).unwrap_or(answer);
+            if let Some(changed) = self.without_own_token(&answer) {
+                answer = bodies::counted(changed, pool)?;
+            }
         }
         Ok(response.body(answer.into())?)
     }

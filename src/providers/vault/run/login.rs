@@ -19,9 +19,9 @@ pub(super) async fn credentials(run: &Run<'_>, client: &Client<'_>) -> Result<Va
     Ok(match &run.setup.agent.method {
         Method::ServiceAccount => {
             let request = || {
-                run.vault
-                    .cluster
-                    .token(run.keeper.pod, &spec.audience, JWT_SECONDS)
+                let cluster = &run.vault.cluster;
+                let call = cluster.token(run.keeper.pod, &spec.audience, JWT_SECONDS);
+                run.work.budget.call_api(Box::pin(call))
             };
             let jwt = Retry::new(WAITING_POD_RETRY).past_passing(request).await?;
             json!({"role": spec.role, "jwt": jwt.value})

@@ -1,9 +1,9 @@
 //! One pod's session with Vault, for as long as the pod lives.
 //!
 //! Three loops share the session: `token` logs in and renews the token, `leases` renews the secrets' leases, and
-//! `files` fetches secrets, renders them, and runs their `commands`. So a slow read or a failing login holds up neither
-//! of the others. A pod with a `listener` has two more: one answers it, and `cache` renews what was taken through it.
-//! `variables` answers the provider of variables.
+//! `files` fetches secrets and renders them. So a slow read or a failing login holds up neither of the others.
+//! `commands` follows the changes of files. A pod with a `listener` has two more loops: one answers it, and
+//! `cache` renews what was taken through it. `variables` answers the provider of variables.
 
 mod cache;
 mod commands;
@@ -16,6 +16,7 @@ mod variables;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -36,7 +37,8 @@ use super::template::Call;
 use crate::model::sandbox::Network;
 use crate::model::text;
 use crate::model::time::Moment;
-use crate::providers::keep::{Keeper, Progress};
+use crate::providers::budget::{Hold, PodBudget};
+use crate::providers::keep::{Keeper, Progress, stored};
 use crate::providers::starts::Inbox;
 
 /// A pod that has waited this long is told so, so that its events say why it waits.
@@ -61,6 +63,7 @@ enum Loop {
 #[derive(Clone, Copy)]
 pub(super) struct Work<'a> {
     pub keeper: Keeper<'a>,
+    pub budget: &'a Arc<PodBudget>,
     pub stored: &'a Setup,
     /// The session's name in the pod's folder.
     pub record: &'a str,
@@ -81,6 +84,8 @@ pub(super) struct Run<'a> {
     connection: PodConnection,
     /// Each loop wakes when another changes it.
     session: watch::Sender<Session>,
+    /// The place of the session and the view in the pod's budget.
+    room: Mutex<Hold>,
     troubles: Mutex<BTreeMap<Loop, String>>,
     /// Held by whoever fetches, so that a file and a variable never get two answers to one call.
     fetching: tokio::sync::Mutex<()>,
@@ -88,7 +93,7 @@ pub(super) struct Run<'a> {
 
 impl<'a> Run<'a> {
     /// Takes up the stored session, if there is one. A volume that `is_empty` needs its files again.
-    pub(super) fn new(
+    pub(super) async fn resume(
         vault: &'a Shared,
         work: Work<'a>,
         setup: &'a Setup,
@@ -96,16 +101,14 @@ impl<'a> Run<'a> {
         is_empty: bool,
     ) -> Self {
         let keeper = work.keeper;
-        let mut session = keeper
-            .folder
-            .load::<Session>(work.record)
-            .unwrap_or_default()
-            .for_setup(setup);
+        let session: Option<Session> =
+            Box::pin(stored(keeper.folder, work.record, keeper.report)).await;
+        let mut session = session.unwrap_or_default().for_setup(setup);
         if is_empty {
             session.rendered = false;
             session.current = false;
         }
-        Self {
+        let run = Self {
             vault,
             work,
             keeper,
@@ -114,40 +117,60 @@ impl<'a> Run<'a> {
             view,
             connection: PodConnection::new(keeper.pod, &setup.agent, view),
             session: watch::Sender::new(session),
+            room: Mutex::new(work.budget.secrets.hold()),
             troubles: Mutex::default(),
             fetching: tokio::sync::Mutex::default(),
-        }
+        };
+        run.room.lock().set(run.bytes());
+        run
     }
 
     pub(super) async fn keep(&self) -> Infallible {
+        let budget = self.work.budget;
         let mut files = Files::new(self);
         if !self.work.is_awaited && !self.is_rendered() {
-            Box::pin(files.until_templates_parse()).await;
+            budget.metered(files.until_templates_parse()).await;
         }
         (self.keeper.report)(Progress::Mounted);
         if self.is_rendered() {
             self.report();
         }
-        let mut changes = self.session.subscribe();
         tokio::select! {
             biased;
-            _ = async { changes.wait_for(|session| self.spec.once && session.rendered).await.is_ok() } => {}
-            never = token::keep(self) => match never {},
-            never = leases::keep(self) => match never {},
-            never = files.keep() => match never {},
-            never = variables::keep(self) => match never {},
+            () = budget.metered(self.keep_session(&mut files)) => {}
+            // It meters each connection.
             never = self.keep_listener() => match never {},
-            never = self.report_if_slow() => match never {},
         }
         std::future::pending().await
     }
 
-    pub(super) async fn keep_without_files(&self) -> Infallible {
+    /// Ends only for a pod that renders once.
+    async fn keep_session(&self, files: &mut Files<'_>) {
+        let mut changes = self.session.subscribe();
+        let is_done = |session: &Session| {
+            self.spec.once && session.rendered && !commands::any_is_due(self, session)
+        };
         tokio::select! {
-            never = token::keep(self) => never,
-            never = leases::keep(self) => never,
-            never = variables::keep(self) => never,
+            biased;
+            _ = async { changes.wait_for(is_done).await.is_ok() } => {}
+            never = token::keep(self) => match never {},
+            never = leases::keep(self) => match never {},
+            never = files.keep() => match never {},
+            never = commands::keep(self) => match never {},
+            never = variables::keep(self) => match never {},
+            never = self.report_if_slow() => match never {},
         }
+    }
+
+    pub(super) async fn keep_without_files(&self) -> Infallible {
+        let loops = async {
+            tokio::select! {
+                never = token::keep(self) => never,
+                never = leases::keep(self) => never,
+                never = variables::keep(self) => never,
+            }
+        };
+        self.work.budget.metered(loops).await
     }
 
     async fn keep_listener(&self) -> Infallible {
@@ -158,7 +181,7 @@ impl<'a> Run<'a> {
     }
 
     fn mounted(&self) -> Mounted<'a> {
-        Mounted::new(&self.vault.cluster, self.keeper, self.work.stored)
+        Mounted::new(&self.vault.cluster, self.work)
     }
 
     fn view_interval(&self) -> Duration {
@@ -186,11 +209,13 @@ impl<'a> Run<'a> {
     }
 
     fn client(&self) -> Result<Client<'a>> {
-        self.vault.connections.client_with(
+        let client = self.vault.connections.client_with(
             &self.keeper.config().vault,
             &self.spec.target,
             &self.connection,
-        )
+        )?;
+        let pool = Some(&self.work.budget.fetched);
+        Ok(Client { pool, ..client })
     }
 
     fn is_rendered(&self) -> bool {
@@ -203,7 +228,22 @@ impl<'a> Run<'a> {
         self.save()
     }
 
+    /// The size of what is kept for the pod.
+    fn bytes(&self) -> usize {
+        let session = self.session.borrow();
+        let held = session.held.iter().map(|held| held.answer.len());
+        let cached = session.cached.iter().map(|cached| cached.answer.len());
+        let view = self.view.values().map(|content| content.0.len());
+        held.chain(cached).chain(view).sum()
+    }
+
+    /// Call this before the session grows by so many bytes.
+    fn make_room(&self, more: usize) -> Result<()> {
+        Ok(self.room.lock().resize(self.bytes() + more)?)
+    }
+
     fn save(&self) -> Result<()> {
+        self.room.lock().set(self.bytes());
         self.keeper
             .folder
             .save(self.work.record, &*self.session.borrow())

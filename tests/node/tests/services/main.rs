@@ -1,6 +1,7 @@
 //! Tests that start their own daemons, and do not depend on containerd's version. They run one at a time.
 
 mod agent;
+mod budgets;
 mod credentials;
 mod other_builds;
 mod providers;

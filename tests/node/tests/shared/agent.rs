@@ -1,5 +1,7 @@
 //! The agent's files, its configuration, its commands and its listener. The suite `peers` runs the real agent on these too.
 
+mod differences;
+
 use node_tests::agent::{self, PASSWORD_TEMPLATE, config_map, secret, secrets_file};
 use serde_json::json;
 use testkit::api::{self, Namespace, text};
@@ -82,6 +84,9 @@ fn commands_reach_only_the_pods_own_processes_and_containers() {
     let as_root = team.pod("as-root", &as_root);
     runs.logs("app", "ready");
     as_root.logs("app", "ready");
+    until_true("the command for the first rendering", || {
+        runs.exec("app", "cat /tmp/ran || true") == "1"
+    });
     agent::a_changed_secret_signals_the_app_once_and_no_other_user(&team);
 
     let problem = |pod| text(&daemon::status_of(pod)["lastProblem"]).to_owned();
@@ -91,7 +96,9 @@ fn commands_reach_only_the_pods_own_processes_and_containers() {
     until_true("the command's failure", || {
         problem(&runs).contains("it exited with 1")
     });
-    assert_eq!(runs.exec("app", "cat /tmp/ran"), "2");
+    until_true("the command for the change", || {
+        runs.exec("app", "cat /tmp/ran") == "12"
+    });
     assert!(!std::path::Path::new("/run/on-host").exists());
 }
 

@@ -1,7 +1,9 @@
 //! What goes beyond templates in annotations: files of the agent's, other logins, the listener and OpenBao's prefix.
 
-use super::{APP, planned, setup};
+use super::{APP, planned, pod_with, setup};
+use crate::model::pod::tests::from_yaml;
 use crate::model::text;
+use crate::providers::vault::plan::{Login, allowed_auth_path};
 
 const OPERATORS_FILES: &str =
     "caFile: /ca, clientCertFile: /c, clientKeyFile: /k, allowedAuthPaths: [auth/cert]";
@@ -125,4 +127,56 @@ fn openbaos_prefix_wins_key_by_key_and_gets_both_folders() {
         mounts,
         ["vault/0 /vault/secrets", "vault/0 /openbao/secrets"]
     );
+}
+
+#[test]
+fn the_operators_certificate_is_for_no_login_and_no_server_of_the_pods_choosing() {
+    let why = planned("auth-path=auth/cert", APP, OPERATORS_FILES).unwrap_err();
+    assert!(why.contains("logs no pod in"), "{why}");
+    let config = from_yaml(&format!("{{{OPERATORS_FILES}}}"));
+    assert!(allowed_auth_path("auth/cert".into(), &config).is_err());
+
+    for choice in ["tls-skip-verify=true", "tls-server-name=other"] {
+        let plan = planned(choice, APP, OPERATORS_FILES).unwrap();
+        assert!(
+            plan.grant()
+                .unwrap()
+                .notes
+                .concat()
+                .contains("is not shown")
+        );
+        let with_own = setup(&format!("{OWN_FILES}|{choice}"), APP, OPERATORS_FILES);
+        assert!(with_own.agent.tls.key.is_some(), "{choice}");
+    }
+}
+
+#[test]
+fn only_the_injectors_annotations_take_a_token_from_any_serviceaccount_folder() {
+    let spec = "volumes: [{name: v, projected: {sources: [{serviceAccountToken: {audience: cloud, path: token}}]}}], \
+        containers: [{name: app, volumeMounts: [{name: v, mountPath: /var/run/secrets/eks.amazonaws.com/serviceaccount}]}]";
+    let mut setup = setup("", spec, "");
+    assert_eq!(setup.secrets.audience, "cloud");
+
+    let mut login = Login::new("kubernetes", |option| option.into());
+    login.options.insert("role", "r".into());
+    login.apply(&pod_with("", spec), &mut setup).unwrap();
+    assert_eq!(setup.secrets.audience, "");
+    let with_no_other = pod_with("", &format!("{spec}, automountServiceAccountToken: false"));
+    let why = login.apply(&with_no_other, &mut setup).unwrap_err();
+    assert!(why.contains("no token to log in with"), "{why}");
+}
+
+#[test]
+fn a_command_that_could_never_run_refuses_the_pod_and_a_late_one_is_noted() {
+    let spec = "initContainers: [{name: init}, {name: native, restartPolicy: Always}], containers: [{name: app}]";
+    let with = |container: &str, more: &str| {
+        let annotations = format!(
+            "agent-inject-secret-a=p|agent-inject-command-a=tar x|bookend.dev/vault-command-container={container}|{more}"
+        );
+        let plan = planned(&annotations, spec, "allowCommands: true");
+        plan.map_or_else(|why| why, |plan| plan.grant().unwrap().notes.concat())
+    };
+    assert!(with("app", "agent-pre-populate-only=true").contains("cannot run before"));
+    assert!(with("init", "").contains("an init container"));
+    assert!(with("native", "").contains("soon after \"native\" has started"));
 }
