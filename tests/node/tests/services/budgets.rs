@@ -7,16 +7,16 @@ use std::net::{TcpStream, UdpSocket};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::time::{Duration, Instant};
 
-use node_tests::agent::{secret, secrets_file};
+use node_tests::agent::{self, secret, secrets_file};
 use node_tests::{needs_identity, team};
 use serde_json::json;
 use testkit::api::{self, Namespace, Pod};
 use testkit::daemon::{self, Daemon};
 use testkit::node::METADATA_ADDRESS;
-use testkit::pod::{Template, idle};
+use testkit::pod::{Template, idle, shell, with};
 use testkit::server::Client;
 use testkit::vault::{self, PASSWORD, PASSWORD_FILE};
-use testkit::{WAIT_LIMIT, in_parallel, pause};
+use testkit::{WAIT_LIMIT, in_parallel, pause, until_true};
 
 const LISTENER: &str = "127.0.0.1:8200";
 
@@ -50,13 +50,9 @@ fn a_flood_at_a_pods_listener_gets_a_share_of_one_core() {
         let record = fs::metadata(pod.folder().join("vault-session.json")).unwrap();
         (record.mtime(), record.mtime_nsec())
     };
-    pod.in_network("app", || {
-        let before = written_at();
-        let mut client = Client::connect(LISTENER).unwrap();
-        assert_eq!(client.get("/agent/v1/cache-clear", "").unwrap().status, 200);
-        assert_eq!(written_at(), before, "there was nothing to clear");
-    });
+    pod.reaches("app", "running");
 
+    let written_before = written_at();
     let used_before = processor_seconds(&daemon);
     let began = Instant::now();
     let ordinary = ordinary_job(&team);
@@ -71,7 +67,12 @@ fn a_flood_at_a_pods_listener_gets_a_share_of_one_core() {
         )
     });
     let cores = (processor_seconds(&daemon) - used_before) / began.elapsed().as_secs_f64();
-    assert!(cores < 0.5, "{cores} cores");
+    let is_rewritten = written_at() != written_before;
+    assert!(
+        cores < 0.4 && !is_rewritten,
+        "{cores} cores; rewritten: {is_rewritten}"
+    );
+    assert!(daemon::metric("bookend_budget_reached_total", "processor") > 0.0);
     assert_eq!(ordinary.end(), "Succeeded");
 }
 
@@ -146,10 +147,11 @@ fn many_files_of_one_secret_cost_one_read_in_each_interval() {
     }
     let began = Instant::now();
     let pod = team.pod("app", &template);
+    let ordinary = ordinary_job(&team);
     assert_eq!(secrets_file(&pod, "k39"), "old");
     let change = json!({"stringData": values("new")});
     api::send("PATCH", &team.path("secrets/many"), &change);
-    testkit::until_true("every file to change", || {
+    until_true("every file to change", || {
         secrets_file(&pod, "*") == "new".repeat(40)
     });
 
@@ -162,6 +164,54 @@ fn many_files_of_one_secret_cost_one_read_in_each_interval() {
         (2.0..=intervals + 2.0).contains(&(reads as f64)),
         "{reads} reads"
     );
+    assert_eq!(ordinary.end(), "Succeeded");
+}
+
+#[test]
+fn a_pods_signals_wait_their_turn_and_another_pods_do_not() {
+    let team = team("budget-signals");
+    agent::set_version(&team, "1");
+    let _daemon = Daemon::start(json!({}));
+    let words: Vec<_> = (0..80).map(|n| format!("w{n}x")).collect();
+    let script = format!(
+        "echo ready; while :; do sleep 1; done # {}",
+        words.join(" ")
+    );
+    let app = with(
+        shell("app", &script),
+        json!({"securityContext": {"runAsUser": 1000}}),
+    );
+    let mut greedy = agent::reloading(&team, "", vec![app]);
+    let text = format!(r#"{{{{ (secret "secret/{}").Data.data.v }}}}"#, team.0);
+    for word in &words {
+        let command = format!("pkill -CONT -f {word}");
+        greedy = greedy.vault(&[
+            (&format!("agent-inject-template-{word}"), &text),
+            (&format!("agent-inject-command-{word}"), &command),
+        ]);
+    }
+    let greedy = team.pod("greedy", &greedy);
+    let app = agent::reloader("app", 1000);
+    let ordinary = team.pod(
+        "ordinary",
+        &agent::reloading(&team, "pkill -HUP reloader", vec![app]),
+    );
+    greedy.logs("app", "ready");
+    ordinary.logs("app", "ready");
+
+    let began = Instant::now();
+    let sent = || daemon::lines(&greedy, "ran the file's command").len();
+    agent::set_version(&team, "2");
+    until_true("the burst of signals", || sent() > 30);
+    agent::set_version(&team, "3");
+    ordinary.logs("app", "reloaded 3");
+    pause(2.0);
+    let sent = sent() as f64;
+    assert!(
+        sent <= 31.0 + began.elapsed().as_secs_f64(),
+        "{sent} signals"
+    );
+    assert!(daemon::metric("bookend_budget_reached_total", "signals") > 0.0);
 }
 
 #[test]

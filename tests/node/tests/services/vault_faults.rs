@@ -238,6 +238,11 @@ fn a_new_login_reads_a_kv1_secret_again_and_a_redirect_is_followed_only_where_al
         } else {
             vault::PLAIN_ADDRESS
         };
+        let path = if path == "kv1/renamed" {
+            "kv1/month"
+        } else {
+            path
+        };
         Some(with_header(307, &format!("location: {server}/v1/{path}")))
     });
     proxy.set_faulty();
@@ -260,10 +265,13 @@ fn a_new_login_reads_a_kv1_secret_again_and_a_redirect_is_followed_only_where_al
         "elsewhere",
         &app(&[("agent-inject-secret-v", "kv1/elsewhere")]),
     );
+    let renamed = team.pod("renamed", &app(&[("agent-inject-secret-v", "kv1/renamed")]));
     assert_eq!(secret(&pod, "v"), "first");
     vault::write("kv1/month", &json!({"v": "second"}));
     until_true("the change", || secret(&pod, "v") == "second");
     until_problem(&elsewhere, "only to vault.allowedAddresses");
+    assert_eq!(stored(&renamed, "vault/0/v"), "");
+    until_problem(&renamed, "for the same path");
 }
 
 #[test]

@@ -135,3 +135,21 @@ fn secrets_that_are_rendered_once_are_fetched_again_for_a_new_sandbox_and_not_fo
         assert!(pod.log("app").contains(want), "{}", pod.log("app"));
     }
 }
+
+#[test]
+fn variables_do_not_log_in_with_a_token_that_is_for_a_cloud() {
+    let team = team("agent-cloud-token");
+    vault::start();
+    let token = json!({"serviceAccountToken": {"audience": "sts.amazonaws.com", "path": "token"}});
+    let more = json!({
+        "env": [{"name": "A", "value": "vault:secret/data/app#password"}],
+        "volumeMounts": [{"name": "cloud", "mountPath": "/var/run/secrets/eks.amazonaws.com/serviceaccount"}],
+    });
+    let template = Template::new([with(shell("app", "echo $A"), more)])
+        .annotate("vault.security.banzaicloud.io/vault-role", "app")
+        .spec(json!({"volumes": [{"name": "cloud", "projected": {"sources": [token]}}]}));
+    assert_eq!(
+        team.pod("app", &template).output("app").trim(),
+        vault::PASSWORD
+    );
+}
