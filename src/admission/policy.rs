@@ -110,6 +110,7 @@ impl Rule {
         let Trigger {
             served_variables,
             served_marker,
+            other_markers,
             served_label,
             served_annotations,
             ..
@@ -119,6 +120,7 @@ impl Rule {
             .any(|variable| container.has_mounted_file(variable))
             || served_marker
                 .iter()
+                .chain(other_markers)
                 .any(|marker| container.variables().any(|(name, _)| name == *marker))
             || served_label
                 .iter()

@@ -1,6 +1,6 @@
 //! How far one provider has got with one pod, and what that means for a container.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use vecmap::VecMap;
 
@@ -10,7 +10,10 @@ use crate::model::config::Mode;
 use crate::model::time::Moment;
 use crate::providers::keep::Progress;
 use crate::providers::plan::{AtStart, Injection, Plan};
-use crate::providers::starts::{Answer, Inbox, Question};
+use crate::providers::starts::{Answer, Inbox, Notice, Question};
+
+/// What the plan has for a container whose keeper answers for each start is only for show.
+static NO_INJECTION: LazyLock<Injection> = LazyLock::new(Injection::default);
 
 #[derive(Default)]
 pub(crate) struct Preparation {
@@ -26,8 +29,8 @@ pub(crate) struct Preparation {
     pub expires: Option<Moment>,
     pub trouble: Option<String>,
     pub endpoint: Option<Box<Endpoint>>,
-    pub questions: Arc<Inbox<Question>>,
-    /// The keeper's latest answer for each container.
+    pub notices: Arc<Inbox<Notice>>,
+    /// The keeper's latest answer for each container that has yet to take one.
     pub answers: VecMap<String, Box<Answer>>,
 }
 
@@ -146,7 +149,7 @@ impl Preparation {
                     Step::Wait(Cause::NotReady, "its variables are not ready yet")
                 }
                 None => Step::Inject {
-                    injection,
+                    injection: &NO_INJECTION,
                     reason: "none of its variables stands for a secret",
                 },
             };
@@ -170,30 +173,41 @@ impl Preparation {
 
     fn answer_to(&self, question: &Question, now: Moment) -> Option<&Answer> {
         let answer = self.answers.get(&question.container).map(Box::as_ref);
-        answer.filter(|answer| answer.question == *question && now < answer.until)
+        answer.filter(|answer| answer.question == question.id() && now < answer.until)
     }
 
     /// Passes the question on to the keeper, unless it has been answered.
     pub(crate) fn ask(&self, question: &Question, now: Moment) {
         if self.has_to_ask(question, now) {
-            self.questions.push(question.clone());
+            self.notices.tell(Notice::Asked(question.clone()));
         }
     }
 
     /// The container has been given its answer, which serves no other start.
     pub(crate) fn note_creation(&mut self, container: &str) {
-        self.answers.remove(container);
+        if self.at_start(container).is_some() {
+            self.set_answer(container, None);
+            self.notices.tell(Notice::Created(container.into()));
+        }
+    }
+
+    pub(crate) fn set_answer(&mut self, container: &str, answer: Option<Answer>) {
+        match answer {
+            Some(answer) => _ = self.answers.insert(container.into(), answer.into()),
+            None => _ = self.answers.remove(container),
+        }
+        // Spare room would be kept for the pod's life.
+        self.answers.shrink_to_fit();
+    }
+
+    fn at_start(&self, container: &str) -> Option<AtStart> {
+        let plan = self.plan.as_deref().filter(|_| self.is_stored)?;
+        plan.grant()?.containers.get(container)?.at_start
     }
 
     /// Whether this start needs an answer from the keeper, and there is none.
-    pub(crate) fn has_to_ask(&self, question: &Question, now: Moment) -> bool {
-        let grant = self
-            .plan
-            .as_deref()
-            .and_then(Plan::grant)
-            .filter(|_| self.is_stored);
-        let injection = grant.and_then(|grant| grant.containers.get(&question.container));
-        let needs_answer = match injection.and_then(|injection| injection.at_start) {
+    fn has_to_ask(&self, question: &Question, now: Moment) -> bool {
+        let needs_answer = match self.at_start(&question.container) {
             Some(AtStart::Always) => true,
             Some(AtStart::WithReferences) => !question.references.is_empty(),
             None => false,

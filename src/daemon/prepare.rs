@@ -91,10 +91,10 @@ impl Preparer<'_> {
         let plan = Box::pin(self.lasting_plan()).await;
         let config = self.services.config.borrow().clone();
         let provider = providers::named(&config, &self.provider);
-        let mut questions = Arc::default();
+        let mut notices = Arc::default();
         self.entry.state.send_modify(|state| {
             let preparation = state.preparation_mut(&self.provider);
-            questions = preparation.questions.clone();
+            notices = preparation.notices.clone();
             preparation.plan = Some(plan.clone());
             preparation.is_stored = true;
             preparation.is_observed = false;
@@ -120,8 +120,8 @@ impl Preparer<'_> {
                 keeper,
                 services: self.services,
                 network,
-                questions: &questions,
-                answer: &|answer| self.take_answer(answer),
+                notices: &notices,
+                answer: &|container, answer| self.take_answer(container, answer),
             })
             .await;
     }
@@ -259,10 +259,10 @@ impl Preparer<'_> {
             .send_modify(|state| state.preparation_mut(&self.provider).advance(progress));
     }
 
-    fn take_answer(&self, answer: Answer) {
+    fn take_answer(&self, container: &str, answer: Option<Answer>) {
         self.entry.state.send_modify(|state| {
-            let answers = &mut state.preparation_mut(&self.provider).answers;
-            answers.insert(answer.question.container.clone(), answer.into());
+            let preparation = state.preparation_mut(&self.provider);
+            preparation.set_answer(container, answer);
         });
     }
 

@@ -63,6 +63,8 @@ pub(crate) const RENDER_SHARE: Rate = Rate {
 };
 /// The renderer's memory.
 pub const RENDER_MEMORY_BYTES: u64 = 64 << 20;
+/// The time that one call to Vault gets, unless the pod has a `client-timeout`.
+pub(crate) const VAULT_USUAL_CALL_TIME: Duration = Duration::from_secs(60);
 /// The longest that `client-timeout` lets one call to Vault take.
 pub(crate) const VAULT_CALL_TIME: Duration = Duration::from_secs(300);
 /// The shortest time between two reads of one secret.
@@ -162,7 +164,17 @@ pub(crate) const TOKEN_SECONDS: std::ops::RangeInclusive<u64> = 600..=1 << 32;
 pub(crate) const SMALL_FILE_BYTES: usize = 16 << 10;
 /// Bytes that Linux passes to a program for one variable, with its name, its `=` and its end.
 pub(crate) const VARIABLE_BYTES: usize = 128 << 10;
-/// Bytes in all of the variables that one container gets from Vault. With the usual stack, Linux passes 2 MiB in all.
-pub(crate) const ENVIRONMENT_BYTES: usize = 1 << 20;
+/// Bytes in all of the variables that one container gets from Vault. Admission holds the whole container to the same size,
+/// so it may refuse a little less.
+pub(crate) const ENVIRONMENT_BYTES: usize = SAFE_CONTAINER_BYTES;
 /// References in one container's variables.
 pub(crate) const REFERENCES: usize = 1024;
+/// Bytes in the references and the values of containers that have yet to start. The pod's figure also counts the values
+/// that its other containers have started with.
+pub(crate) const HELD_VARIABLE_BYTES: Budget<usize> = Budget {
+    assured: 64 << 10,
+    pod: 4 << 20,
+    node: 32 << 20,
+};
+/// Bytes in the last values that a pod keeps for the restarts that kubelet tries only once.
+pub(crate) const KEPT_VARIABLE_BYTES: usize = 64 << 10;

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::Services;
 use super::plan::Grant;
-use super::starts::{Answer, Inbox, Question};
+use super::starts::{Answer, Inbox, Notice};
 use super::token::{Life, TokenFile};
 use crate::clients::cluster::Cluster;
 use crate::host::files::{Access, FileAttributes};
@@ -54,8 +54,9 @@ pub(crate) struct Assignment<'a> {
     /// The pod's sandbox, once the runtime has told of one.
     pub network: &'a watch::Receiver<Option<Network>>,
     /// These two are for containers whose injection has `at_start`.
-    pub questions: &'a Inbox<Question>,
-    pub answer: &'a (dyn Fn(Answer) + Sync),
+    pub notices: &'a Inbox<Notice>,
+    /// Sets or withdraws the answer for the container of this name.
+    pub answer: &'a (dyn Fn(&str, Option<Answer>) + Sync),
 }
 
 impl Assignment<'_> {
@@ -75,19 +76,9 @@ impl Assignment<'_> {
     }
 
     fn write_files(&self) -> Result<()> {
-        let folder = self.keeper.folder;
-        let config = self.keeper.config();
-        let attributes = FileAttributes {
-            access: Access {
-                mode: 0o644,
-                user: 0,
-                group: 0,
-            },
-            context: folder.context(&config.tokens.selinux_context),
-        };
         for (path, content) in &self.grant.files {
-            if !folder.path.join(path).exists() {
-                folder.write(path, content.as_bytes(), Some(attributes))?;
+            if !self.keeper.folder.path.join(path).exists() {
+                self.keeper.write_public(path, content.as_bytes())?;
             }
         }
         Ok(())
@@ -166,6 +157,20 @@ pub(crate) async fn stored<T: DeserializeOwned>(
 impl Keeper<'_> {
     pub fn config(&self) -> Arc<Config> {
         self.config.borrow().clone()
+    }
+
+    /// Writes a file in the pod's folder that any of its containers' users can read.
+    pub(crate) fn write_public(&self, path: &str, content: &[u8]) -> Result<()> {
+        let config = self.config();
+        let attributes = FileAttributes {
+            access: Access {
+                mode: 0o644,
+                user: 0,
+                group: 0,
+            },
+            context: self.folder.context(&config.tokens.selinux_context),
+        };
+        self.folder.write(path, content, Some(attributes))
     }
 
     /// `record` names the state file for the token's life.

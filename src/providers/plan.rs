@@ -91,6 +91,12 @@ pub struct Mount {
     pub writable: bool,
 }
 
+impl Injection {
+    fn gives_nothing(&self) -> bool {
+        self.env.is_empty() && self.mounts.is_empty() && self.at_start.is_none()
+    }
+}
+
 impl Plan {
     pub(crate) fn grant(&self) -> Option<&Grant> {
         match self {
@@ -131,7 +137,7 @@ impl Grant {
             if skipped.contains(&name.as_str()) {
                 self.passed_over
                     .insert(name, format!("it is in {skip_key}"));
-            } else if injection.env.is_empty() && injection.mounts.is_empty() {
+            } else if injection.gives_nothing() {
                 let why = "its spec has the variables and the mount already";
                 self.passed_over.insert(name, why.into());
             } else {

@@ -2,10 +2,13 @@
 //!
 //! Only the runtime knows all of a container's variables, and a container that restarts should get current values.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::plan::Injection;
+use crate::model::pod::references::is_setting;
 use crate::model::pod::{Pairs, is_reference};
 use crate::model::time::Moment;
 
@@ -15,6 +18,17 @@ pub(crate) struct Question {
     pub restart_count: u32,
     /// The variables that stand for secrets, in the order of their names. A list takes less memory than a map.
     pub references: Box<[(String, String)]>,
+    /// The variables that say where to look for secrets.
+    pub settings: Box<[(String, String)]>,
+    /// Of those two.
+    pub digest: u64,
+}
+
+/// Tells one of a container's questions from another. An answer has this, and so holds no copy of its question.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct QuestionId {
+    restart_count: u32,
+    digest: u64,
 }
 
 impl Question {
@@ -24,25 +38,78 @@ impl Question {
         restart_count: u32,
         variables: impl Iterator<Item = (String, String)>,
     ) -> Self {
-        let mut references: Pairs = variables.collect();
-        references.retain(|_, value| is_reference(value));
-        Self::new(container, restart_count, references)
-    }
-
-    pub(crate) fn new(container: &str, restart_count: u32, references: Pairs) -> Self {
+        let (references, mut settings): (Vec<_>, Vec<_>) = Pairs::from_iter(variables)
+            .into_iter()
+            .partition(|(_, value)| is_reference(value));
+        settings.retain(|(name, value)| is_setting(name) && !value.is_empty());
+        let mut hasher = DefaultHasher::new();
+        (&references, &settings).hash(&mut hasher);
         Self {
             container: container.into(),
             restart_count,
-            references: references.into_iter().collect(),
+            references: references.into(),
+            settings: settings.into(),
+            digest: hasher.finish(),
+        }
+    }
+
+    pub(crate) fn id(&self) -> QuestionId {
+        QuestionId {
+            restart_count: self.restart_count,
+            digest: self.digest,
+        }
+    }
+
+    pub(crate) fn setting(&self, name: &str) -> Option<&str> {
+        let found = self.settings.iter().find(|(known, _)| known == name);
+        found.map(|(_, value)| value.as_str())
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        size_of_variables(&self.references) + size_of_variables(&self.settings)
+    }
+}
+
+/// The memory that they take.
+pub(crate) fn size_of_variables(variables: &[(String, String)]) -> usize {
+    let texts = variables
+        .iter()
+        .map(|(name, value)| name.len() + value.len());
+    size_of_val(variables) + texts.sum::<usize>()
+}
+
+/// What a keeper is told of a container.
+pub(crate) enum Notice {
+    Asked(Question),
+    /// The container of this name has been created, and needs no answer any more.
+    Created(String),
+}
+
+impl Notice {
+    pub(crate) fn container(&self) -> &str {
+        match self {
+            Self::Asked(question) => &question.container,
+            Self::Created(container) => container,
         }
     }
 }
 
+/// It stands until the keeper replaces or withdraws it, or its container is created.
 pub(crate) struct Answer {
-    pub question: Question,
-    /// After this, the keeper has to be asked again.
+    pub question: QuestionId,
+    /// From then on it is of no use, whatever has become of the keeper.
     pub until: Moment,
     pub result: Result<Injection, String>,
+}
+
+impl Inbox<Notice> {
+    /// Only a container's latest notice counts, so a keeper that is held up leaves no pile of them.
+    pub(crate) fn tell(&self, notice: Notice) {
+        self.items
+            .lock()
+            .retain(|earlier| earlier.container() != notice.container());
+        self.push(notice);
+    }
 }
 
 /// A queue with one reader. Unlike a channel, it can be there before its reader, and costs almost nothing while empty.

@@ -16,6 +16,8 @@ pub(crate) struct Trigger {
     pub annotations: Vec<String>,
     /// With none of those, it asks with any annotation that starts so, unless it has one of `prefix_opt_outs`.
     pub annotation_prefix: Option<String>,
+    /// These count as that one does. An older gate knows only that one.
+    pub other_prefixes: Vec<String>,
     /// Labels or annotations, with their values.
     pub prefix_opt_outs: Pairs,
     /// Its ServiceAccount can ask too, with no sign of that on the pod.
@@ -28,6 +30,7 @@ pub(crate) struct Trigger {
     pub served_variables: Vec<String>,
     /// Or if it has this variable, which only the webhook sets.
     pub served_marker: Option<String>,
+    pub other_markers: Vec<String>,
     /// A webhook has served the pod if it has this label, or one of these annotations with its value.
     pub served_label: Option<String>,
     pub served_annotations: Pairs,
@@ -47,12 +50,13 @@ impl Trigger {
     }
 
     fn is_asked_by_prefix(&self, labels: &Pairs, annotations: &Pairs) -> bool {
-        let Some(prefix) = &self.annotation_prefix else {
-            return false;
+        let has_prefix = |key: &String| {
+            let mut prefixes = self.annotation_prefix.iter().chain(&self.other_prefixes);
+            prefixes.any(|prefix| key.starts_with(prefix))
         };
         let mut opt_outs = self.prefix_opt_outs.iter();
         let opts_out =
             opt_outs.any(|(key, value)| labels.get(key).or(annotations.get(key)) == Some(value));
-        !opts_out && annotations.keys().any(|key| key.starts_with(prefix))
+        !opts_out && annotations.keys().any(has_prefix)
     }
 }

@@ -7,6 +7,7 @@ use super::start;
 use crate::model::config::{self, ExitCode};
 use crate::model::pod::{
     COMMAND_CONTAINER, Container, GATE_TOLERATION, KRUISE_SIDECAR, OPT_IN, OWN_POD, Pod, VAULT_ENV,
+    VAULT_ENV_SKIP,
 };
 use crate::model::{limits, text};
 
@@ -162,6 +163,7 @@ impl<'a> Reader<'a> {
                     GATE_TOLERATION,
                     COMMAND_CONTAINER,
                     VAULT_ENV,
+                    VAULT_ENV_SKIP,
                 ]
                 .contains(&key)
                 || start::is_key(key)

@@ -197,6 +197,7 @@ fn the_gate_holds_the_pods_of_a_provider_that_is_off_by_default_only_once_it_is_
     let variables = "vault: {address: 'https://v', env: {enabled: true}}";
     let defined = "providers: [{name: acme, env: {FILE: '${token}'}}]";
     let role = "vault.security.banzaicloud.io/vault-role: r";
+    let newer = "secrets-webhook.security.bank-vaults.io/provider: bao";
     for (config, annotations, variable, want) in [
         ("", role, "", None),
         (variables, "", "A=vault:8200", None),
@@ -214,6 +215,21 @@ fn the_gate_holds_the_pods_of_a_provider_that_is_off_by_default_only_once_it_is_
             None,
         ),
         (variables, role, "VAULT_ENV_PASSTHROUGH=", None),
+        (variables, newer, "", Some("vault-env")),
+        (variables, newer, "BAO_PASSTHROUGH=", None),
+        (variables, newer, "VAULT_PASSTHROUGH=", None),
+        (
+            variables,
+            &format!("{newer}, secrets-webhook.security.bank-vaults.io/mutate: skip"),
+            "",
+            None,
+        ),
+        (
+            variables,
+            &format!("{role}, bookend.dev/vault-env-skip-containers: app"),
+            "",
+            None,
+        ),
         ("gcp: {enabled: true}", "", "", Some("gcp")),
         (defined, "", "", Some("acme")),
     ] {
@@ -227,6 +243,7 @@ fn the_gate_holds_the_pods_of_a_provider_that_is_off_by_default_only_once_it_is_
             ..Default::default()
         };
         let container = Container {
+            name: "app".into(),
             env: vec![variable.into()],
             ..Default::default()
         };

@@ -3,7 +3,7 @@
 //! These are read from the API server, from manifests and from the state folder, so every field has a default.
 
 mod edit;
-mod references;
+pub(crate) mod references;
 mod slim;
 
 use std::collections::BTreeMap;
@@ -25,6 +25,7 @@ pub const OWN_POD: &str = "bookend.dev/daemon";
 pub(crate) const GATE_TOLERATION: &str = "bookend.dev/tolerate-missing-gate";
 /// Annotations of Bookend's own that Vault's providers read.
 pub(crate) const COMMAND_CONTAINER: &str = "bookend.dev/vault-command-container";
+pub(crate) const VAULT_ENV_SKIP: &str = "bookend.dev/vault-env-skip-containers";
 /// OpenKruise's way to mark a sidecar.
 pub const KRUISE_SIDECAR: &str = "KRUISE_TERMINATE_SIDECAR_WHEN_JOB_EXIT";
 
@@ -110,6 +111,7 @@ objects! {
         command: Vec<String>,
         args: Vec<String>,
         env: Vec<Variable>,
+        env_from: Vec<VariableSource>,
         ports: Vec<Port>,
         volume_mounts: Vec<VolumeMount>,
         security_context: Security,
@@ -122,6 +124,8 @@ objects! {
         termination_message_path: String,
     }
     Variable { name: String, value: String }
+    /// One of `envFrom`.
+    VariableSource { prefix: String }
     Port { name: String, container_port: u16 }
     /// Each quantity is a number or a text.
     Resources { requests: BTreeMap<String, serde_json::Value> }

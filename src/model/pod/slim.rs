@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
+use super::references::is_setting;
 use super::{Container, KRUISE_SIDECAR, Pod, Resources, is_reference};
 
 const SHELLS: [&str; 4] = ["sh", "bash", "ash", "dash"];
@@ -65,9 +66,11 @@ impl Container {
         self.liveness_probe = self.liveness_probe.take().map(|_| Box::default());
         self.lifecycle.post_start = self.lifecycle.post_start.take().map(|_| Box::default());
         self.env.shrink_to_fit();
+        self.env_from.shrink_to_fit();
         self.volume_mounts.shrink_to_fit();
         for variable in &mut self.env {
-            let is_kept = keeps_references && is_reference(&variable.value);
+            let is_kept =
+                keeps_references && (is_reference(&variable.value) || is_setting(&variable.name));
             if !is_kept && variable.name != KRUISE_SIDECAR {
                 variable.value = String::new();
             }

@@ -45,6 +45,7 @@ struct NodeBudget {
     bodies: Arc<Stock>,
     fetched: Arc<Stock>,
     secrets: Arc<Stock>,
+    variables: Arc<Stock>,
     /// By UID.
     pods: Mutex<HashMap<String, Weak<PodBudget>>>,
 }
@@ -60,6 +61,7 @@ impl NodeBudget {
             bodies: Stock::new("bytes of requests and answers", limits::BODY_BYTES),
             fetched: Stock::new("bytes being fetched", limits::FETCHED_BYTES),
             secrets: Stock::new("bytes of secrets", limits::SECRET_BYTES),
+            variables: Stock::new("bytes of variables", limits::HELD_VARIABLE_BYTES),
             pods: Mutex::default(),
         }
     }
@@ -80,6 +82,7 @@ impl NodeBudget {
             bodies: self.bodies.pool(),
             fetched: self.fetched.pool(),
             secrets: self.secrets.pool(),
+            variables: self.variables.pool(),
         });
         pods.retain(|_, budget| budget.strong_count() > 0);
         pods.insert(pod.metadata.uid.clone(), Arc::downgrade(&new));
@@ -98,6 +101,7 @@ pub(crate) struct PodBudget {
     pub bodies: Pool,
     pub fetched: Pool,
     pub secrets: Pool,
+    pub variables: Pool,
 }
 
 impl PodBudget {
@@ -186,6 +190,13 @@ pub(crate) mod tests {
     /// On a node of its own.
     pub(crate) fn budget() -> Arc<PodBudget> {
         NodeBudget::new().of(&pod("a"))
+    }
+
+    /// Of this many pods, on a node of their own.
+    pub(crate) fn budgets(pods: usize) -> Vec<Arc<PodBudget>> {
+        let node = NodeBudget::new();
+        let of = |index| node.of(&pod(&format!("pod-{index}")));
+        (0..pods).map(of).collect()
     }
 
     async fn compute(turns: u32) {

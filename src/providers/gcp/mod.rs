@@ -65,8 +65,9 @@ impl Provider for Gcp<'_> {
     }
 
     fn describe(&self, _: &Grant) -> Description {
+        let files = plan::CREDENTIALS_FILES.into_iter().chain([plan::BOTO_FILE]);
         Description {
-            files: plan::CREDENTIALS_FILES.map(String::from).into(),
+            files: files.map(String::from).collect(),
             ..Description::default()
         }
     }

@@ -23,6 +23,8 @@ const OVERRIDE_VARIABLE: &str = "CLOUDSDK_AUTH_CREDENTIAL_FILE_OVERRIDE";
 const FOLDER_VARIABLE: &str = "CLOUDSDK_CONFIG";
 const REGION_VARIABLE: &str = "CLOUDSDK_COMPUTE_REGION";
 const PROJECT_VARIABLE: &str = "CLOUDSDK_CORE_PROJECT";
+/// gsutil reads none of those. It reads its settings from the files that one of these two names.
+const BOTO_VARIABLES: [&str; 2] = ["BOTO_PATH", "BOTO_CONFIG"];
 
 pub(super) const VOLUME: &str = "gcp-iam-token";
 const TOKEN_FOLDER: &str = "/var/run/secrets/sts.googleapis.com/serviceaccount";
@@ -33,7 +35,9 @@ pub(super) const CREDENTIALS_FILES: [&str; 2] = [
     "/var/run/secrets/workload-identity/federation.json",
     "/var/run/secrets/gcloud/config/federation.json",
 ];
-/// These two are in the pod's folder.
+pub(super) const BOTO_FILE: &str = "/var/run/secrets/workload-identity/boto.cfg";
+/// These are in the pod's folder.
+const BOTO_SOURCE: &str = "gcp/boto.cfg";
 const TOKEN_SOURCE: &str = "gcp/token";
 const CREDENTIALS_SOURCE: &str = "gcp/federation.json";
 const MIN_SECONDS: u64 = 3600;
@@ -106,15 +110,39 @@ pub(super) fn plan(
             seconds.max(MIN_SECONDS),
             &token_file,
         )),
-        files: [(
-            CREDENTIALS_SOURCE.into(),
-            credentials(provider, email, config),
-        )]
+        files: [
+            (
+                CREDENTIALS_SOURCE.into(),
+                credentials(provider, email, config),
+            ),
+            (BOTO_SOURCE.into(), boto_settings()),
+        ]
         .into(),
         ..Grant::default()
     };
     grant.serve(pod, SKIP, |container| injection(container, email, config));
+    let served = pod
+        .all_containers()
+        .filter(|container| grant.containers.contains_key(&container.name));
+    let notes = served.filter_map(|container| {
+        Some(format!(
+            "{} sets {}, so gsutil has the pod's identity only if it reads {BOTO_FILE} by that",
+            container.name,
+            own_boto_variable(container)?
+        ))
+    });
+    grant.notes.extend(notes);
     Ok(Plan::Grant(grant.into()))
+}
+
+/// What the webhook's `gcloud auth login` leaves for gsutil.
+fn boto_settings() -> String {
+    let [direct_file, _] = CREDENTIALS_FILES;
+    format!("[Credentials]\ngs_external_account_file = {direct_file}\n")
+}
+
+fn own_boto_variable(container: &Container) -> Option<&'static str> {
+    BOTO_VARIABLES.into_iter().find(|name| container.sets(name))
 }
 
 /// The file that tells Google's libraries how to exchange the token.
@@ -140,6 +168,8 @@ fn credentials(provider: &str, email: &str, config: &config::Gcp) -> String {
 /// As with the webhook, the first three variables replace the container's own.
 fn injection(container: &Container, email: &str, config: &config::Gcp) -> Injection {
     let [direct_file, gcloud_file] = CREDENTIALS_FILES;
+    // The first two are where gsutil looks by default.
+    let boto_path = format!("/etc/boto.cfg:~/.boto:{BOTO_FILE}");
     let always = [
         (CREDENTIALS_VARIABLE, direct_file),
         (OVERRIDE_VARIABLE, direct_file),
@@ -156,11 +186,17 @@ fn injection(container: &Container, email: &str, config: &config::Gcp) -> Inject
     let optional = optional
         .into_iter()
         .filter(|(name, value)| !value.is_empty() && !container.sets(name));
-    let variables = always.into_iter().chain(optional);
+    let [boto_variable, _] = BOTO_VARIABLES;
+    let for_gsutil = match own_boto_variable(container) {
+        Some(_) => None,
+        None => Some((boto_variable, boto_path.as_str())),
+    };
+    let variables = always.into_iter().chain(for_gsutil).chain(optional);
 
     let mut mounts = vec![
         (TOKEN_FOLDER, TOKEN_SOURCE),
         (direct_file, CREDENTIALS_SOURCE),
+        (BOTO_FILE, BOTO_SOURCE),
     ];
     let mut scratch = Vec::new();
     if !container.mounts_at(GCLOUD_FOLDER) {

@@ -70,10 +70,29 @@ fn googles_credentials_replace_the_containers_own_and_its_project_does_not() {
         "gcp: {enabled: true, region: r}",
     );
     let env = env(&plan, "app").join(" ");
-    let want = "GOOGLE_APPLICATION_CREDENTIALS=*.json CLOUDSDK_AUTH*.json CLOUDSDK_CONFIG=*/config CLOUDSDK_COMPUTE_REGION=r";
+    let want = "GOOGLE_APPLICATION_CREDENTIALS=*.json CLOUDSDK_AUTH*.json CLOUDSDK_CONFIG=*/config BOTO_PATH=* CLOUDSDK_COMPUTE_REGION=r";
     assert!(text::matches(want, &env), "{env}");
     assert!(
         plan.grant().unwrap().files["gcp/federation.json"]
             .contains("\"https://sts.googleapis.com/v1/token\"")
     );
+}
+
+#[test]
+fn gsutil_is_told_of_the_credentials_unless_the_container_has_settings_of_its_own() {
+    const FILE: &str = "/var/run/secrets/workload-identity/boto.cfg";
+    let spec = "containers: [{name: app}, {name: own, env: [{name: BOTO_CONFIG}]}]";
+    let plan = plan("gcp", "", spec, &format!("{POOL}, {EMAIL}"), ON);
+    let grant = plan.grant().unwrap();
+    assert!(env(&plan, "app").contains(&format!("BOTO_PATH=/etc/boto.cfg:~/.boto:{FILE}")));
+    assert!(mounts(&plan, "app").contains(&FILE.into()));
+    assert_eq!(
+        grant.files["gcp/boto.cfg"],
+        "[Credentials]\ngs_external_account_file = /var/run/secrets/workload-identity/federation.json\n"
+    );
+    assert!(!env(&plan, "own").join(" ").contains("BOTO"));
+    assert!(text::matches(
+        "own sets BOTO_CONFIG*",
+        &grant.notes.concat()
+    ));
 }

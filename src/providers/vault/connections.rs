@@ -18,7 +18,7 @@ use crate::model::config;
 use crate::model::pod::Pod;
 
 /// As in the agent.
-const TIMEOUT: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = crate::model::limits::VAULT_USUAL_CALL_TIME;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A pod's own connections are closed after this long at rest, since there may be hundreds of pods.

@@ -102,6 +102,12 @@ impl Lease {
         self.ends.is_some_and(|ends| ends <= now)
     }
 
+    /// Whether it has much less life left than a new one would have.
+    pub(crate) fn is_worn(&self, now: Moment) -> bool {
+        let nearly_all = seconds(self.first).mul_f64(0.9);
+        self.ends.is_some_and(|ends| ends.since(now) < nearly_all)
+    }
+
     /// The lease of any answer from Vault. `jitter` is from 0 to 1.
     pub fn of_answer(now: Moment, answer: &Value, spec: &Secrets, jitter: f64) -> Self {
         let data = &answer["data"];

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub(super) use self::connection::{
     LISTENER_PORT, annotated_tls, apply_tls, listed_auth_path, listener,
 };
-pub(crate) use self::connection::{allowed_address, allowed_auth_path};
+pub(crate) use self::connection::{allowed_address, allowed_auth_path, note_on_certificate};
 pub(crate) use self::login::{Login, logs_in_with};
 use super::annotations::{Annotations, INJECT, PREFIX};
 use super::command;
@@ -172,9 +172,7 @@ pub(crate) fn plan(
     grant
         .notes
         .extend(templates.flat_map(template::unset_variables).take(8));
-    grant
-        .notes
-        .extend(connection::note_on_certificate(&setup, config));
+    grant.notes.extend(note_on_certificate(&setup, config));
     grant.notes.extend(command::note(&setup, pod));
     mount(annotations, &setup.secrets, &mut grant)?;
     setup.store_in(&mut grant)?;

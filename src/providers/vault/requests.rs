@@ -15,16 +15,20 @@ use crate::providers::starts::Inbox;
 
 pub(crate) struct Request {
     pub calls: BTreeSet<Call>,
-    pub repeats: Repeats,
+    /// The container gets the pod's token itself.
+    pub wants_token: bool,
+    pub occasion: Occasion,
     pub reply: oneshot::Sender<Result<Reply, String>>,
 }
 
-/// Which of the answers that have no lease are fetched again, even if they are not due.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Repeats {
-    Nothing,
-    Reads,
-    ReadsAndWrites,
+/// The start that a request is for.
+#[derive(Clone, Copy)]
+pub(crate) struct Occasion {
+    /// When it was first asked about. There is a request for it again for as long as it waits.
+    pub asked: Moment,
+    pub is_restart: bool,
+    /// What Vault has said since then is current. At zero, all that the session holds is.
+    pub current_since: Moment,
 }
 
 pub(crate) struct Reply {
@@ -32,7 +36,7 @@ pub(crate) struct Reply {
     pub answers: BTreeMap<Call, Result<String, Unanswered>>,
     pub token: String,
     pub target: Target,
-    /// Until then, all of this is sure to work.
+    /// When the first of these stops working, unless it is renewed.
     pub until: Moment,
 }
 

@@ -126,6 +126,31 @@ impl Session {
         self.shrink_to_fit();
     }
 
+    fn held_only_for_variables(&self) -> impl Iterator<Item = &Held> {
+        self.held
+            .iter()
+            .filter(|held| self.only_for_variables.contains(&held.call))
+    }
+
+    /// The reads that no file uses, and that have no lease to keep alive and no end to report.
+    pub(crate) fn plain_reads_of_variables(&self) -> Vec<Call> {
+        let plain = self.held_only_for_variables().filter(|held| {
+            held.call.verb == Verb::Read && held.lease.ends.is_none() && !held.depends_on_token()
+        });
+        plain.map(|held| held.call.clone()).collect()
+    }
+
+    /// Drops these calls and their answers, but for those that a file uses.
+    pub(crate) fn forget_for_variables(&mut self, calls: &[Call]) {
+        for call in calls {
+            if self.only_for_variables.remove(call) {
+                self.for_variables.remove(call);
+                self.held.retain(|held| held.call != *call);
+            }
+        }
+        self.shrink_to_fit();
+    }
+
     /// Each list would otherwise keep room for four, and most pods have one or two secrets.
     fn shrink_to_fit(&mut self) {
         self.held.shrink_to_fit();
@@ -271,6 +296,35 @@ mod tests {
             session.redact("é reda, hunter2é!"),
             "é <redacted>, <redacted>!"
         );
+    }
+
+    #[test]
+    fn of_a_variables_answers_only_a_plain_read_that_no_file_uses_is_forgotten() {
+        let mut session = Session::default();
+        for (verb, path, answer) in [
+            (Verb::Read, "plain", "{}"),
+            (Verb::Read, "in-file", "{}"),
+            (Verb::Read, "leased", r#"{"lease_id": "l"}"#),
+            (Verb::Write, "written", "{}"),
+        ] {
+            let call = Call {
+                verb,
+                path: path.into(),
+                data: Default::default(),
+            };
+            session.for_variables.insert(call.clone());
+            session.held.push(Held {
+                call,
+                answer: answer.into(),
+                lease: Lease::granted(Moment(0), 0, 0, false),
+            });
+        }
+        session.keep_used(&[1].into());
+
+        session.forget_for_variables(&session.plain_reads_of_variables());
+        let kept = session.held.iter().map(|held| &held.call.path);
+        assert_eq!(Vec::from_iter(kept), ["in-file", "leased", "written"]);
+        assert_eq!(session.for_variables.len(), 3);
     }
 
     #[test]

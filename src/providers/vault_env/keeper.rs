@@ -1,71 +1,86 @@
 //! Answers for each start of a pod's containers, with the values that their references stand for.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::timeout;
 
-use super::plan::{Settings, is_expanded_by_kubelet};
+use super::launcher::AUTHORITY_FILE;
+use super::one_try::has_one_try;
+use super::plan::Settings;
 use super::values::Wanted;
-use crate::model::bucket::Bucket;
-use crate::model::limits;
-use crate::model::time::{Backoff, Moment};
-use crate::providers::keep::{Assignment, Keeper, Progress, WAITING_POD_RETRY};
-use crate::providers::plan::{AtStart, Injection};
-use crate::providers::starts::{Answer, Inbox, Question};
+use super::waiting::{Next, Waiting, stage_of};
+use crate::clients::tls;
+use crate::model::runs::State;
+use crate::model::time::Moment;
+use crate::providers::budget::PodBudget;
+use crate::providers::keep::{Assignment, Keeper, Progress, stored};
+use crate::providers::plan::Injection;
+use crate::providers::starts::{Answer, Inbox, Notice, Question};
 use crate::providers::vault::keeper::Shared;
 use crate::providers::vault::node;
-use crate::providers::vault::requests::{Repeats, Reply, Request};
+use crate::providers::vault::requests::{Occasion, Reply, Request};
 use crate::providers::vault::setup::Setup;
 use crate::providers::vault::template::{Job, Rendered, Template};
 
-/// It is there once the references in the pod's spec have been fetched, so that a restart of the daemon repeats no write.
+/// It is there once the pod's first references have been fetched, so that a restart of the daemon repeats no write.
 const FETCHED: &str = "vault-env-fetched";
 /// A request that takes longer is reported, so that the pod's events say why it waits.
 const SLOW: Duration = Duration::from_secs(3);
-/// An answer holds for at least this long, so that the start which asked for it can take it.
-const LEAST_LIFE: Duration = Duration::from_secs(1);
+/// How long the runtime and then Vault get to answer for a restart that has one try. A handler waits for up to 250 ms.
+const ONE_TRY_PATIENCE: Duration = Duration::from_millis(75);
 
 pub(super) async fn keep(work: Assignment<'_>) -> Infallible {
+    let keeper = work.keeper;
     let Some(settings) = Settings::of(work.grant) else {
-        (work.keeper.report)(Progress::Trouble(
+        (keeper.report)(Progress::Trouble(
             "the pod's stored plan is damaged; delete the pod".into(),
         ));
         return pending().await;
     };
+    let has_fetched = Box::pin(stored::<bool>(keeper.folder, FETCHED, keeper.report)).await;
     let vault = node::shared(work.services);
+    let budget = PodBudget::of(keeper.pod);
+    let waiting = Waiting::new(keeper.pod, budget.variables.hold(), Moment::now());
     let answerer = Answerer {
         work,
+        budget: &budget,
         settings: &settings,
         vault: &vault,
         requests: match settings.own_login {
             Some(_) => Arc::default(),
-            None => vault.inboxes.of(&work.keeper.pod.metadata.uid),
+            None => vault.inboxes.of(&keeper.pod.metadata.uid),
         },
-        troubles: Mutex::default(),
+        waiting: Mutex::new(waiting),
+        news: Notify::new(),
+        session_trouble: Mutex::default(),
     };
+    if has_fetched.is_none() {
+        answerer.expect_first_starts();
+    }
+    answerer.report();
     tokio::select! {
         never = answerer.keep_own_session() => never,
-        never = Box::pin(answerer.answer_all()) => never,
+        never = answerer.take_notices() => never,
+        never = budget.metered(answerer.answer_all(has_fetched.is_some())) => never,
     }
-}
-
-#[derive(Default)]
-struct Troubles {
-    of_session: Option<String>,
-    by_container: BTreeMap<String, String>,
 }
 
 struct Answerer<'a> {
     work: Assignment<'a>,
+    budget: &'a PodBudget,
     settings: &'a Settings,
     vault: &'a Shared,
     requests: Arc<Inbox<Request>>,
-    troubles: Mutex<Troubles>,
+    waiting: Mutex<Waiting<'a>>,
+    /// Told when `waiting` may have a new start.
+    news: Notify,
+    session_trouble: Mutex<Option<String>>,
 }
 
 impl Answerer<'_> {
@@ -74,7 +89,7 @@ impl Answerer<'_> {
             return pending().await;
         };
         let report = |progress| {
-            self.troubles.lock().of_session = match progress {
+            *self.session_trouble.lock() = match progress {
                 Progress::Trouble(why) | Progress::Partly(_, why) => Some(why),
                 _ => None,
             };
@@ -93,142 +108,180 @@ impl Answerer<'_> {
     }
 
     fn report(&self) {
-        let troubles = self.troubles.lock();
-        let first = troubles
-            .by_container
-            .values()
-            .chain(&troubles.of_session)
-            .next()
-            .cloned();
-        drop(troubles);
-        (self.work.keeper.report)(first.map_or(Progress::Ready(None), Progress::Trouble));
+        let of_starts = self.waiting.lock().trouble().cloned();
+        let trouble = of_starts.or_else(|| self.session_trouble.lock().clone());
+        (self.work.keeper.report)(trouble.map_or(Progress::Ready(None), Progress::Trouble));
     }
 
-    /// The first starts, as far as the pod's spec tells of them.
-    fn first_questions(&self) -> BTreeMap<String, Question> {
-        let mut questions = BTreeMap::new();
-        for (container, injection) in &self.work.grant.containers {
-            let known = injection
-                .env
-                .iter()
-                .filter(|(_, value)| !is_expanded_by_kubelet(value));
-            let question = Question::new(container, 0, known.cloned().collect());
-            if injection.at_start == Some(AtStart::Always) || !question.references.is_empty() {
-                questions.insert(container.clone(), question);
-            }
-        }
-        questions
-    }
-
-    /// A question stays open until it has a good answer, or its container has asked another.
-    async fn answer_all(&self) -> Infallible {
-        let folder = self.work.keeper.folder;
-        let mut has_fetched = folder.load::<bool>(FETCHED).is_some();
-        let mut open = if has_fetched {
-            BTreeMap::new()
-        } else {
-            self.first_questions()
-        };
-        let mut rendering = Bucket::with_rate(limits::RENDER_SHARE);
-        let mut backoff = Backoff::new(Duration::from_millis(500), WAITING_POD_RETRY);
-        loop {
-            for (container, question) in std::mem::take(&mut open) {
-                let result = Box::pin(self.injection(&question, &mut rendering)).await;
-                if result.is_err() {
-                    open.insert(container, question.clone());
-                }
-                self.publish(question, result);
-            }
+    fn publish(&self, container: &str, answer: Option<Answer>) {
+        if answer.is_some() {
+            (self.work.answer)(container, answer);
             self.report();
-            if open.is_empty() {
-                backoff.reset();
-                has_fetched = has_fetched || folder.save(FETCHED, &true).is_ok();
-            }
-            tokio::select! {
-                questions = self.work.questions.take() => {
-                    open.extend(questions.into_iter().map(|question| (question.container.clone(), question)));
+        }
+    }
+
+    /// Only the containers that start first are fetched for ahead. An init container may change what the next one reads.
+    fn expect_first_starts(&self) {
+        let pod = self.work.keeper.pod;
+        let first = pod.all_containers().filter(|container| {
+            let is_served = self.work.grant.containers.contains_key(&container.name);
+            is_served && stage_of(pod, &container.name) == 0
+        });
+        for question in first.filter_map(|container| self.settings.first_start(container)) {
+            let container = question.container.clone();
+            let refusal = self.waiting.lock().expect(question, Moment::now());
+            self.publish(&container, refusal);
+        }
+    }
+
+    /// It never waits for Vault, so each question counts against the budgets as it comes.
+    async fn take_notices(&self) -> Infallible {
+        loop {
+            for notice in self.work.notices.take().await {
+                match notice {
+                    Notice::Asked(question) => Box::pin(self.take_question(question)).await,
+                    Notice::Created(container) => {
+                        self.waiting.lock().note_creation(&container);
+                        (self.work.answer)(&container, None);
+                        self.report();
+                    }
                 }
-                () = backoff.wait(), if !open.is_empty() => {}
             }
         }
     }
 
-    /// A failure stands until the next try has replaced it.
-    fn publish(&self, question: Question, result: Result<(Injection, Moment), String>) {
-        let container = question.container.clone();
-        let until = match &result {
-            Ok((_, until)) => {
-                self.troubles.lock().by_container.remove(&container);
-                Moment::now().plus(LEAST_LIFE).max(*until)
-            }
-            Err(why) => {
-                let why = format!("{container}: {why}");
-                self.troubles.lock().by_container.insert(container, why);
-                Moment::NEVER
-            }
-        };
-        (self.work.answer)(Answer {
-            question,
-            until,
-            result: result.map(|(injection, _)| injection),
-        });
+    async fn take_question(&self, question: Question) {
+        let pod = self.work.keeper.pod;
+        let name = question.container.clone();
+        let container = pod.container(&name);
+        if container.is_none_or(|container| !self.settings.serves(container, &question)) {
+            return self.leave_alone(&question);
+        }
+        let has_one_try = question.restart_count > 0 && self.has_one_try(&name).await;
+        let refusal = self.waiting.lock().ask(question, Moment::now());
+        self.publish(&name, refusal);
+        self.news.notify_one();
+        if has_one_try {
+            self.fall_back_if_slow(&name).await;
+        }
     }
 
-    /// Also says until when the injection holds.
+    async fn has_one_try(&self, container: &str) -> bool {
+        let pod = self.work.keeper.pod;
+        if !has_one_try(pod, container, State::Unknown) {
+            return false;
+        }
+        let observing = self.work.services.cri.observe(&pod.metadata.uid);
+        let observed = timeout(ONE_TRY_PATIENCE, observing).await;
+        let runs = observed.ok().and_then(Result::ok).unwrap_or_default().runs;
+        let last_run = runs.get(container).map_or(State::Unknown, |run| run.state);
+        has_one_try(pod, container, last_run)
+    }
+
+    async fn fall_back_if_slow(&self, container: &str) {
+        self.waiting.lock().note_one_try(container);
+        tokio::time::sleep(ONE_TRY_PATIENCE).await;
+        let answer = self.waiting.lock().last_values(container, Moment::now());
+        if answer.is_some() {
+            let pod = self.work.keeper.pod.full_name();
+            let reason = "Vault has not answered, and kubelet would not try this restart again";
+            tracing::warn!(pod, container, reason, "giving it its last run's values");
+        }
+        self.publish(container, answer);
+    }
+
+    fn leave_alone(&self, question: &Question) {
+        let pod = self.work.keeper.pod.full_name();
+        let container = &question.container;
+        let reason = "only its image has references";
+        tracing::warn!(pod, container, reason, "leaving its variables as they are");
+        let nothing = Answer {
+            question: question.id(),
+            until: Moment::NEVER,
+            result: Ok(Injection::default()),
+        };
+        self.publish(container, Some(nothing));
+    }
+
+    async fn answer_all(&self, mut has_fetched: bool) -> Infallible {
+        loop {
+            if !has_fetched && self.waiting.lock().are_all_answered() {
+                has_fetched = self.work.keeper.folder.save(FETCHED, &true).is_ok();
+            }
+            let next = self.waiting.lock().next(Moment::now());
+            match next {
+                Next::Answer(question, occasion) => {
+                    let result = Box::pin(self.injection(&question, occasion)).await;
+                    let answer = self.waiting.lock().settle(&question, result, Moment::now());
+                    self.publish(&question.container, answer);
+                }
+                Next::Withdraw(container) => (self.work.answer)(&container, None),
+                Next::WaitUntil(due) => tokio::select! {
+                    () = due.arrive() => {}
+                    () = self.news.notified() => {}
+                },
+            }
+        }
+    }
+
+    /// Also says when the first of its values stops working.
     async fn injection(
         &self,
         question: &Question,
-        rendering: &mut Bucket,
+        occasion: Occasion,
     ) -> Result<(Injection, Moment), String> {
         let container = self.work.keeper.pod.container(&question.container);
         let container = container.ok_or("it is no container of this pod")?;
-        let wanted = Wanted::new(&question.references, self.settings)?;
-        let reply = self.ask_session(question, &wanted).await?;
-        let rendered = self.render(wanted.templates(&reply)?, rendering).await?;
+        let wanted = Wanted::new(question, self.settings)?;
+        let reply = self.ask_session(question, &wanted, occasion).await?;
+        let values = wanted.with(&reply);
+        let rendered = self.render(values.templates()?).await?;
         let injection = Injection {
-            env: wanted.variables(container, &reply, &rendered)?,
+            env: values.variables(container, &rendered)?,
+            mounts: self.settings.launcher.mounts(container),
             ..Injection::default()
         };
+        if !injection.mounts.is_empty() {
+            self.copy_authority()
+                .map_err(|error| format!("{error:#}"))?;
+        }
         Ok((injection, reply.until))
     }
 
-    /// After a failure, someone may have corrected the secret. But no write is made again for each try.
-    fn repeats_for(&self, question: &Question) -> Repeats {
-        let has_failed = self
-            .troubles
-            .lock()
-            .by_container
-            .contains_key(&question.container);
-        match (has_failed, question.restart_count) {
-            (true, _) => Repeats::Reads,
-            (false, 0) => Repeats::Nothing,
-            (false, _) => Repeats::ReadsAndWrites,
-        }
+    fn copy_authority(&self) -> anyhow::Result<()> {
+        let keeper = self.work.keeper;
+        let config = keeper.config();
+        let file = config.vault.ca_file.as_ref();
+        let pem = tls::read(file.context("vault.caFile is no longer set")?)?;
+        let certificates = only_certificates(&String::from_utf8_lossy(&pem));
+        keeper.write_public(AUTHORITY_FILE, certificates.as_bytes())
     }
 
-    async fn ask_session(&self, question: &Question, wanted: &Wanted<'_>) -> Result<Reply, String> {
+    async fn ask_session(
+        &self,
+        question: &Question,
+        wanted: &Wanted<'_>,
+        occasion: Occasion,
+    ) -> Result<Reply, String> {
         let (reply, mut receiver) = oneshot::channel();
         self.requests.push(Request {
             calls: wanted.calls(),
-            repeats: self.repeats_for(question),
+            wants_token: wanted.token_variable().is_some(),
+            occasion,
             reply,
         });
-        let reply = match tokio::time::timeout(SLOW, &mut receiver).await {
+        let reply = match timeout(SLOW, &mut receiver).await {
             Ok(reply) => reply,
             Err(_) => {
-                self.publish(question.clone(), Err("Vault is slow to answer".into()));
-                self.report();
+                let answer = self.waiting.lock().note_delay(question);
+                self.publish(&question.container, answer);
                 receiver.await
             }
         };
         reply.map_err(|_| "the pod's Vault session is starting afresh")?
     }
 
-    async fn render(
-        &self,
-        templates: Vec<Template>,
-        share: &mut Bucket,
-    ) -> Result<Vec<(Template, Rendered)>, String> {
+    async fn render(&self, templates: Vec<Template>) -> Result<Vec<(Template, Rendered)>, String> {
         if templates.is_empty() {
             return Ok(Vec::new());
         }
@@ -236,8 +289,30 @@ impl Answerer<'_> {
             templates,
             ..Job::default()
         };
-        let output = self.vault.renderer.render(&job, share).await;
+        let output = self.vault.renderer.render_within(&job, self.budget).await;
         let output = output.map_err(|error| format!("{error:#}"))?;
         Ok(job.templates.into_iter().zip(output.results).collect())
+    }
+}
+
+/// The operator's file may also hold a private key, which no pod may see.
+fn only_certificates(pem: &str) -> String {
+    const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+    const END: &str = "-----END CERTIFICATE-----";
+    let blocks = pem.split(BEGIN).skip(1);
+    let bodies = blocks.filter_map(|block| Some(block.split_once(END)?.0));
+    let whole = bodies.filter(|body| !body.contains('-'));
+    whole.map(|body| format!("{BEGIN}{body}{END}\n")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_in_the_authoritys_file_stays_behind() {
+        let block = |kind| format!("-----BEGIN {kind}-----\nQUJD\n-----END {kind}-----\n");
+        let pem = ["CERTIFICATE", "PRIVATE KEY", "CERTIFICATE"].map(block);
+        assert_eq!(only_certificates(&pem.concat()), pem[0].repeat(2));
     }
 }

@@ -1,14 +1,22 @@
 //! Vault secrets as variables, in bank-vaults' syntax.
 //!
-//! `reference` reads one value, `plan` reads the pod, and `values` puts Vault's answers in. These are pure. `keeper`
-//! answers for each start of a container, from a session of the `vault` provider's.
+//! `reference` reads one value. `plan` reads the pod, by `annotations`, `login` and `launcher`. `values` puts Vault's answers
+//! in, and `waiting` has the starts that have yet to take them. These are pure. `keeper` answers for each start of a
+//! container, from a session of the `vault` provider's.
 
+mod annotations;
 #[cfg(node)]
 mod keeper;
+mod launcher;
+mod login;
+#[cfg(node)]
+mod one_try;
 mod plan;
 pub(crate) mod reference;
 #[cfg(node)]
 mod values;
+#[cfg(node)]
+mod waiting;
 
 #[cfg(node)]
 use {super::keep::Assignment, futures_util::future::BoxFuture, std::convert::Infallible};
@@ -18,10 +26,30 @@ use super::vault::template;
 use super::{Description, Keys, Provider, Review, Scope, Trigger};
 use crate::model::config::Config;
 use crate::model::object::Objects;
-use crate::model::pod::{BANK_VAULTS, Pod, ServiceAccount, VAULT_ENV};
+use crate::model::pod::references::SECRETS_WEBHOOK;
+use crate::model::pod::{BANK_VAULTS, Pod, ServiceAccount, VAULT_ENV, VAULT_ENV_SKIP};
 
-const WEBHOOKS_VOLUME: &str = "vault-env";
-const SKIP_LABEL: &str = "security.banzaicloud.io/mutate";
+const SKIP_LABELS: [&str; 2] = [
+    "security.banzaicloud.io/mutate",
+    "security.bank-vaults.io/mutate",
+];
+
+/// The launcher of the webhook that has served the pod, if one has. Its volume has the same name.
+fn launcher_in(pod: &Pod) -> Option<&'static str> {
+    const OLDER: &str = "vault-env";
+    const NEWER: &str = "secret-init";
+    if pod.volume(OLDER).is_some() {
+        return Some(OLDER);
+    }
+    // A pod that was written for the older webhook may have a volume of its own with this name.
+    let mut mounts = pod
+        .all_containers()
+        .flat_map(|container| &container.volume_mounts);
+    let is_mounted = mounts.any(|mount| {
+        mount.name == NEWER && matches!(mount.mount_path.trim_end_matches('/'), "/vault" | "/bao")
+    });
+    is_mounted.then_some(NEWER)
+}
 
 pub(super) struct VaultEnv<'a>(pub &'a Config);
 
@@ -47,27 +75,33 @@ impl Provider for VaultEnv<'_> {
     }
 
     fn trigger(&self) -> Trigger {
-        let opt_outs = [SKIP_LABEL.into(), format!("{BANK_VAULTS}mutate")];
+        let annotations = [BANK_VAULTS, SECRETS_WEBHOOK].map(|prefix| format!("{prefix}mutate"));
+        let opt_outs = SKIP_LABELS.map(String::from).into_iter().chain(annotations);
         Trigger {
             annotations: vec![VAULT_ENV.into()],
             annotation_prefix: Some(BANK_VAULTS.into()),
-            prefix_opt_outs: opt_outs.map(|key| (key, "skip".into())).into(),
+            other_prefixes: vec![SECRETS_WEBHOOK.into()],
+            prefix_opt_outs: opt_outs.map(|key| (key, "skip".into())).collect(),
+            skip_annotation: Some(VAULT_ENV_SKIP.into()),
             served_marker: Some("VAULT_ENV_PASSTHROUGH".into()),
+            other_markers: vec!["VAULT_PASSTHROUGH".into(), "BAO_PASSTHROUGH".into()],
             ..Trigger::default()
         }
     }
 
     fn keys(&self) -> Keys {
+        let mut pod_annotations = annotations::known_keys();
+        pod_annotations.extend([VAULT_ENV, VAULT_ENV_SKIP].map(String::from));
         Keys {
-            pod_labels: vec![SKIP_LABEL.into()],
-            pod_annotations: plan::known_keys().chain([VAULT_ENV.into()]).collect(),
-            own_prefixes: &[BANK_VAULTS],
+            pod_labels: SKIP_LABELS.map(String::from).into(),
+            pod_annotations,
+            own_prefixes: &[BANK_VAULTS, SECRETS_WEBHOOK],
             ..Keys::default()
         }
     }
 
     fn passes_over(&self, pod: &Pod) -> Option<String> {
-        if pod.volume(WEBHOOKS_VOLUME).is_some() {
+        if launcher_in(pod).is_some() {
             return Some("bank-vaults' webhook has served this pod".into());
         }
         let asks = self
@@ -98,10 +132,11 @@ impl Provider for VaultEnv<'_> {
     }
 
     /// The daemon parses no template outside the renderer, so `plan` cannot do this.
-    fn review(&self, pod: &Pod, _: &Grant, _: &Objects) -> Review {
+    fn review(&self, pod: &Pod, grant: &Grant, _: &Objects) -> Review {
         let mut review = Review::default();
         for (name, value) in pod
             .all_containers()
+            .filter(|container| grant.containers.contains_key(&container.name))
             .flat_map(|container| container.references())
         {
             let parts = reference::parse(&name, &value).unwrap_or_default();
@@ -115,11 +150,12 @@ impl Provider for VaultEnv<'_> {
     }
 
     fn set_aside_webhook(&self, pod: &mut Pod) -> bool {
-        let was_served = pod.remove_volumes(|name| name == WEBHOOKS_VOLUME, &[]);
-        if was_served {
-            pod.remove_containers(&["copy-vault-env"]);
-        }
-        was_served
+        let Some(launcher) = launcher_in(pod) else {
+            return false;
+        };
+        pod.remove_volumes(|name| name == launcher, &[]);
+        pod.remove_containers(&[&format!("copy-{launcher}")]);
+        true
     }
 
     fn lines_to_ask(&self, pod: &Pod) -> Option<String> {
@@ -128,9 +164,9 @@ impl Provider for VaultEnv<'_> {
     }
 
     fn assume_on(&self, pod: &Pod, _: &ServiceAccount, config: &mut Config) {
-        config.vault.env.enabled =
-            self.passes_over(pod).is_none() || pod.volume(WEBHOOKS_VOLUME).is_some();
-        let named = pod.annotation(&format!("{BANK_VAULTS}vault-addr"));
+        config.vault.env.enabled = self.passes_over(pod).is_none() || launcher_in(pod).is_some();
+        let annotations = annotations::Annotations::of(pod).ok();
+        let named = annotations.and_then(|all| pod.annotation(&all.key("vault-addr")));
         config
             .vault
             .allowed_addresses

@@ -1,41 +1,40 @@
-//! What a pod's annotations ask of the provider of variables, and how the pod logs in for them. Pure.
+//! What a pod asks of the provider of variables, and which of its containers are served. Pure.
 
-use std::sync::LazyLock;
-
-use regex_lite::{Captures, Regex};
 use serde::{Deserialize, Serialize};
 
-use super::reference;
-use crate::model::config::{self, Config};
-use crate::model::pod::{BANK_VAULTS, Container, Pod, ServiceAccount, VAULT_ENV};
+use super::annotations::Annotations;
+use super::launcher::Launcher;
+use super::{login, reference};
+use crate::model::config::Config;
+use crate::model::pod::{Container, Pod, ServiceAccount, VAULT_ENV, VAULT_ENV_SKIP};
 use crate::model::{limits, text};
-use crate::providers::plan::{AtStart, Grant, Injection, MUST_STAY, Plan, checked};
-use crate::providers::vault::plan::{
-    Login, Secrets, Target, allowed_address, allowed_auth_path, clean,
-};
+use crate::providers::plan::{AtStart, Grant, Injection, Plan, checked};
+use crate::providers::starts::Question;
+use crate::providers::vault::plan::{Secrets, note_on_certificate};
 use crate::providers::vault::setup::Setup;
 use crate::providers::vault::template::Call;
 use crate::providers::{Provider, vault};
 
 const DETAIL: &str = "vaultEnv";
 
-/// bank-vaults' annotations, after their prefix.
-const SERVED: &str = "vault-addr vault-role vault-path vault-namespace vault-auth-method vault-serviceaccount \
-    vault-tls-secret vault-ignore-missing-secrets vault-env-from-path mutate";
-const REFUSED_IF_TRUE: &str = "vault-skip-verify vault-env-daemon vault-agent";
-const REFUSED: &str =
-    "vault-agent-configmap vault-ct-configmap token-auth-mount transit-key-id vault-env-delay";
-/// These are about its launcher and its sidecars, which Bookend has no need of.
-const IGNORED: &str = "vault-client-timeout vault-env-passthrough mutate-probes transit-path transit-batch-size vault-agent-* \
-    vault-ct-* vault-image* vault-env-image* vault-configfile-path run-as-* readonly-root-fs psp-* registry-skip-verify \
-    enable-json-log log-level vault-env-log-server service-account-token-volume-name inline-mutation";
-/// With one of these, bank-vaults would not use the pod's own token, or would revoke the one from Vault.
-const OTHER_LOGINS: [&str; 5] = [
+/// With one of these, bank-vaults' launcher would not use the pod's own token, or would revoke the one from Vault.
+const OTHER_LOGINS: [&str; 9] = [
     "VAULT_TOKEN",
     "VAULT_TOKEN_FILE",
     "VAULT_JWT_FILE",
     "KUBERNETES_SERVICE_ACCOUNT_TOKEN",
     "VAULT_REVOKE_TOKEN",
+    "BAO_TOKEN",
+    "BAO_TOKEN_FILE",
+    "BAO_JWT_FILE",
+    "BAO_REVOKE_TOKEN",
+];
+/// With one of these, it would stay as the program's parent, or start the program late.
+const OTHER_STARTS: [&str; 4] = [
+    "VAULT_ENV_DAEMON",
+    "VAULT_ENV_DELAY",
+    "SECRET_INIT_DAEMON",
+    "SECRET_INIT_DELAY",
 ];
 
 #[derive(Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -46,356 +45,257 @@ pub(super) struct Settings {
     pub ignores_missing: bool,
     /// Each key of these secrets becomes a variable.
     pub from_paths: Vec<Call>,
+    pub is_for_bao: bool,
+    /// The login's namespace, if a container's own would have counted.
+    pub open_namespace: Option<String>,
+    /// Containers whose variables all come from their `env` or their image, in a pod with others.
+    pub without_env_from: Vec<String>,
+    pub launcher: Launcher,
 }
 
 impl Settings {
     pub(super) fn of(grant: &Grant) -> Option<Self> {
         grant.detail(DETAIL)
     }
-}
 
-pub(super) fn known_keys() -> impl Iterator<Item = String> {
-    let names = [SERVED, REFUSED_IF_TRUE, REFUSED, IGNORED]
-        .into_iter()
-        .flat_map(str::split_whitespace);
-    names.map(key)
-}
+    /// As with the webhook, an image cannot ask for secrets by itself. It may be a third party's sidecar.
+    pub(super) fn serves(&self, container: &Container, question: &Question) -> bool {
+        let mut references = question.references.iter();
+        references.any(|(name, _)| container.sets(name))
+            || !self.without_env_from.contains(&container.name)
+            || self.has_paths_for(container)
+    }
 
-fn key(name: &str) -> String {
-    format!("{BANK_VAULTS}{name}")
-}
+    fn has_paths_for(&self, container: &Container) -> bool {
+        let mut names = self.path_variables().iter();
+        !self.from_paths.is_empty() || names.any(|name| container.sets(name))
+    }
 
-/// As with the webhook, one that is there and blank still overrides the operator's default.
-fn annotation<'a>(pod: &'a Pod, name: &str) -> Result<Option<&'a str>, String> {
-    let key = key(name);
-    pod.annotation(&key)
-        .map(|value| checked(&key, value.trim()))
-        .transpose()
-}
+    fn path_variables(&self) -> &'static [&'static str] {
+        if self.is_for_bao {
+            &["BAO_FROM_PATH"]
+        } else {
+            &["VAULT_FROM_PATH", "VAULT_ENV_FROM_PATH"]
+        }
+    }
 
-fn filled<'a>(pod: &'a Pod, name: &str) -> Result<Option<&'a str>, String> {
-    Ok(annotation(pod, name)?.filter(|value| !value.is_empty()))
-}
+    /// The secrets of which this start gets every key. The pod's annotation wins over the container's variable.
+    pub(super) fn paths_for(&self, question: &Question) -> Result<Vec<Call>, String> {
+        let mut names = self.path_variables().iter();
+        let own = names.find_map(|name| Some((name, question.setting(name)?)));
+        match own.filter(|_| self.from_paths.is_empty()) {
+            Some((name, list)) => read_paths(name, checked(name, list)?),
+            None => Ok(self.from_paths.clone()),
+        }
+    }
 
-fn is_true(pod: &Pod, name: &str) -> bool {
-    pod.annotation(&key(name)).and_then(text::boolean) == Some(true)
+    /// The login is made before the runtime shows a variable that comes from an object or from the image.
+    pub(super) fn check_namespace(&self, question: &Question) -> Result<(), String> {
+        let variable = login::namespace_variable(self.is_for_bao);
+        match self.open_namespace.as_ref().zip(question.setting(variable)) {
+            Some((of_login, own)) if of_login.trim_matches('/') != own.trim_matches('/') => {
+                Err(format!(
+                    "its {variable} is not the namespace of the pod's login; write the value in its env, or in the pod's annotation"
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The container's first start as far as its spec tells of it, if that has anything to fetch.
+    pub(super) fn first_start(&self, container: &Container) -> Option<Question> {
+        let known = container
+            .env
+            .iter()
+            .filter(|variable| !is_expanded_by_kubelet(&variable.value))
+            .map(|variable| (variable.name.clone(), variable.value.clone()));
+        let question = Question::about(&container.name, 0, known);
+        (!question.references.is_empty() || self.has_paths_for(container)).then_some(question)
+    }
+
+    /// What `explain` shows. Any container may turn out to have references, from an object or from its image.
+    fn injection(&self, container: &Container, login: &Secrets) -> Injection {
+        let has_paths = self.has_paths_for(container);
+        let mut variables = container.references();
+        let mut mounts = Vec::new();
+        if has_paths || !variables.is_empty() {
+            let mut references = variables.iter();
+            let token = references.find(|(name, value)| reference::is_token(name, value));
+            let token = token.map(|(name, _)| name.as_str());
+            variables.extend(self.launcher.variables(container, &login.target, token));
+            mounts = self.launcher.mounts(container);
+        }
+        Injection {
+            env: variables.into_iter().collect(),
+            mounts,
+            at_start: Some(match has_paths {
+                true => AtStart::Always,
+                false => AtStart::WithReferences,
+            }),
+            ..Injection::default()
+        }
+    }
 }
 
 pub(super) fn plan(pod: &Pod, config: &Config) -> Result<Plan, String> {
-    let opt_in = pod.annotation(VAULT_ENV);
-    if let Some(value) = opt_in.filter(|value| text::boolean(value).is_none()) {
-        return Err(format!(
-            "{VAULT_ENV} is {}, and must be true or false",
-            text::quote(value)
-        ));
-    }
-    refuse_unsupported(pod, &config.vault)?;
-    let settings = Settings {
-        own_login: own_login(pod, config)?,
-        ignores_missing: is_true(pod, "vault-ignore-missing-secrets"),
-        from_paths: from_paths(pod)?,
-    };
     let mut grant = Grant {
-        reason: match opt_in {
-            Some(_) => format!("the pod has the annotation {VAULT_ENV}"),
-            None => "the pod has one of bank-vaults' annotations".into(),
-        },
+        reason: reason(pod)?,
         ..Grant::default()
     };
-    // Any container may have references from envFrom or from its image.
-    for container in pod.all_containers().take(limits::CONTAINERS) {
-        let references = container.references();
-        for (name, value) in references
-            .iter()
-            .filter(|(_, value)| !is_expanded_by_kubelet(value))
-        {
-            reference::parse(name, value).map_err(|why| format!("{}: {why}", container.name))?;
-        }
-        grant.notes.extend(other_login(container));
-        let injection = Injection {
-            env: references.into_iter().collect(),
-            at_start: Some(match settings.from_paths.is_empty() {
-                true => AtStart::WithReferences,
-                false => AtStart::Always,
-            }),
-            ..Injection::default()
-        };
-        grant.containers.insert(container.name.clone(), injection);
+    let annotations = Annotations::of(pod)?;
+    annotations.refuse_unsupported()?;
+    let skipped = text::names(pod.annotation(VAULT_ENV_SKIP).unwrap_or_default());
+    let containers: Vec<_> = pod
+        .all_containers()
+        .take(limits::CONTAINERS)
+        .filter(|container| !skipped.contains(&container.name.as_str()))
+        .collect();
+    let mut settings = Settings {
+        ignores_missing: annotations.is_true("vault-ignore-missing-secrets"),
+        from_paths: from_paths(annotations)?,
+        is_for_bao: annotations.is_for_bao,
+        without_env_from: without_env_from(pod, &containers),
+        ..Settings::default()
+    };
+    let starts = first_starts(&settings, &containers)?;
+    let login = settle_login(&mut settings, annotations, &starts, config)?;
+
+    grant.serve(pod, VAULT_ENV_SKIP, |container| {
+        settings.injection(container, &login)
+    });
+    grant
+        .notes
+        .extend(containers.into_iter().flat_map(unread_settings));
+    grant.notes.extend(long_timeout(annotations));
+    if let Some(login) = &settings.own_login {
+        let note = note_on_certificate(&Setup::plain(login.clone()), &config.vault);
+        grant.notes.extend(note);
     }
     grant.set_detail(DETAIL, &settings)?;
     Ok(Plan::Grant(grant.into()))
 }
 
+fn reason(pod: &Pod) -> Result<String, String> {
+    match pod.annotation(VAULT_ENV) {
+        None => Ok("the pod has one of bank-vaults' annotations".into()),
+        Some(value) if text::boolean(value).is_none() => Err(format!(
+            "{VAULT_ENV} is {}, and must be true or false",
+            text::quote(value)
+        )),
+        Some(_) => Ok(format!("the pod has the annotation {VAULT_ENV}")),
+    }
+}
+
+/// The annotations of a pod with one container can only be meant for that one.
+fn without_env_from(pod: &Pod, containers: &[&Container]) -> Vec<String> {
+    let has_several = pod.all_containers().nth(1).is_some();
+    let plain = containers
+        .iter()
+        .filter(|container| has_several && container.env_from.is_empty());
+    plain.map(|container| container.name.clone()).collect()
+}
+
+/// It fails for a mistake in one of them.
+fn first_starts(settings: &Settings, containers: &[&Container]) -> Result<Vec<Question>, String> {
+    let starts: Vec<_> = containers
+        .iter()
+        .filter_map(|container| settings.first_start(container))
+        .collect();
+    for start in &starts {
+        let fault = |why| format!("{}: {why}", start.container);
+        settings.paths_for(start).map_err(fault)?;
+        for (name, value) in &start.references {
+            reference::parse(name, value).map_err(fault)?;
+        }
+    }
+    Ok(starts)
+}
+
+/// Completes the settings with all that depends on the login. Gives that login, whether it is their own or the files'.
+fn settle_login(
+    settings: &mut Settings,
+    annotations: Annotations<'_>,
+    starts: &[Question],
+    whole: &Config,
+) -> Result<Secrets, String> {
+    let config = &whole.vault;
+    let files = files_of(annotations.pod, whole);
+    let kept_fresh = files.as_ref().filter(|secrets| !secrets.once);
+    let is_open = login::is_namespace_left_to_containers(annotations, config)?;
+    let namespace = match is_open {
+        true => login::namespace_of_containers(annotations, starts)?,
+        false => None,
+    };
+    settings.own_login = login::own_login(annotations, kept_fresh, namespace.as_deref(), config)?;
+    let login = settings.own_login.as_ref().or(kept_fresh).cloned();
+    let login = login.ok_or("the pod has no login")?;
+    let folders = files.map(|secrets| secrets.folders).unwrap_or_default();
+    settings.open_namespace = is_open.then(|| login.target.namespace.clone());
+    settings.launcher = Launcher::new(annotations, &login, &folders, config)?;
+    Ok(login)
+}
+
 /// Such a value is not yet what the container will have.
-pub(super) fn is_expanded_by_kubelet(value: &str) -> bool {
+fn is_expanded_by_kubelet(value: &str) -> bool {
     value.contains("$(") || value.contains("$$")
 }
 
-fn other_login(container: &Container) -> Option<String> {
+/// Warns of the launcher's settings among a container's own variables. The program itself may be what they are for, so they
+/// refuse no pod.
+fn unread_settings(container: &Container) -> Vec<String> {
     let references = container.references();
-    let mut names = OTHER_LOGINS
-        .into_iter()
-        .filter(|name| !references.contains_key(*name));
-    let name = names.find(|name| !references.is_empty() && container.sets(name))?;
-    Some(format!(
-        "{} sets {name}, which Bookend does not read: it logs in as the pod",
-        container.name
-    ))
-}
-
-fn refuse_unsupported(pod: &Pod, config: &config::Vault) -> Result<(), String> {
-    let refuse = |name: &str| {
-        Err(format!(
-            "{} is not supported; {MUST_STAY} webhook",
-            key(name)
+    if references.is_empty() {
+        return Vec::new();
+    }
+    let note = |names: &[&str], instead: &str| {
+        let is_set = |name: &&&str| container.sets(name) && !references.contains_key(**name);
+        let name = names.iter().find(is_set)?;
+        Some(format!(
+            "{} sets {name}, which Bookend does not read: {instead}",
+            container.name
         ))
     };
-    if let Some(name) = REFUSED_IF_TRUE
-        .split_whitespace()
-        .find(|name| is_true(pod, name))
-    {
-        return refuse(name);
-    }
-    for name in REFUSED.split_whitespace() {
-        if filled(pod, name)?.is_some_and(|value| !matches!(value, "0" | "0s")) {
-            return refuse(name);
-        }
-    }
-    let method = filled(pod, "vault-auth-method")?.unwrap_or_default();
-    if ["aws-iam", "aws-ec2", "gcp-gce", "gcp-iam", "azure"].contains(&method) {
-        return refuse("vault-auth-method");
-    }
-    if filled(pod, "vault-tls-secret")?.is_some() && config.ca_file.is_none() {
-        return Err(format!(
-            "{}: put that authority in vault.caFile",
-            key("vault-tls-secret")
-        ));
-    }
-    Ok(())
+    let notes = [
+        note(&OTHER_LOGINS, "it logs in as the pod"),
+        note(&OTHER_STARTS, "it never delays or ends the program"),
+    ];
+    notes.into_iter().flatten().collect()
 }
 
-fn from_paths(pod: &Pod) -> Result<Vec<Call>, String> {
+/// A shorter one needs no warning. It would only make the launcher fail sooner, and Bookend tries again.
+fn long_timeout(annotations: Annotations<'_>) -> Option<String> {
+    let key = annotations.key("vault-client-timeout");
+    let timeout = text::duration(annotations.pod.annotation(&key)?).ok()?;
+    let usual = limits::VAULT_USUAL_CALL_TIME;
+    (timeout > usual).then(|| {
+        format!(
+            "{key} is only passed on: Bookend gives a call {} s, and then tries again",
+            usual.as_secs()
+        )
+    })
+}
+
+fn from_paths(annotations: Annotations<'_>) -> Result<Vec<Call>, String> {
     const NAME: &str = "vault-env-from-path";
-    let paths = filled(pod, NAME)?
-        .unwrap_or_default()
-        .split(',')
-        .map(str::trim);
+    let list = annotations.get(NAME)?.unwrap_or_default();
+    read_paths(&annotations.key(NAME), list)
+}
+
+fn read_paths(key: &str, list: &str) -> Result<Vec<Call>, String> {
     let read = |item: &str| match item.split_once('#') {
         Some((path, version)) => reference::read(path, Some(version)),
         None => reference::read(item, None),
     };
+    let paths = list.split(',').map(str::trim);
     let calls: Result<_, _> = paths.filter(|path| !path.is_empty()).map(read).collect();
-    calls.map_err(|why| format!("{}: {why}", key(NAME)))
+    calls.map_err(|why| format!("{key}: {why}"))
 }
 
-/// The login of the pod's files, if it has files that are kept fresh.
-fn login_of_files(pod: &Pod, config: &Config) -> Option<Secrets> {
+fn files_of(pod: &Pod, config: &Config) -> Option<Secrets> {
     let provider: &dyn Provider = &vault::Vault(config);
     let plan = provider.plan_for(pod, &ServiceAccount::default());
-    let setup = Setup::of(plan.grant()?)?;
-    Some(setup.secrets).filter(|secrets| !secrets.once)
-}
-
-/// What the pod does not say for its variables is as for its files, or else as the operator has it.
-fn own_login(pod: &Pod, whole: &Config) -> Result<Option<Secrets>, String> {
-    let config = &whole.vault;
-    let of_files = login_of_files(pod, whole);
-    let mut login = match &of_files {
-        Some(secrets) => secrets.clone(),
-        None => usual_login(pod, config)?,
-    };
-    if let Some(address) = filled(pod, "vault-addr")? {
-        login.target.address = allowed_address(&key("vault-addr"), Some(address), config)?;
-    }
-    if let Some(namespace) = annotation(pod, "vault-namespace")? {
-        login.target.namespace = namespace.into();
-    }
-    if let Some(mount) = filled(pod, "vault-path")? {
-        let path = clean(&format!("auth/{mount}")).ok_or_else(|| "that is not a mount".into());
-        let path = path.and_then(|path| allowed_auth_path(path, config));
-        login.auth_path = path.map_err(|why| format!("{}: {why}", key("vault-path")))?;
-    }
-    if let Some(role) = annotation(pod, "vault-role")? {
-        login.role = role.into();
-    }
-    if of_files.as_ref() == Some(&login) {
-        return Ok(None);
-    }
-
-    let mut setup = Setup::plain(Secrets::new(login.target, config));
-    setup.secrets.target.skip_verify = false;
-    setup.secrets.auth_path = match login.auth_path.is_empty() {
-        true => usual_auth_path(config),
-        false => login.auth_path,
-    };
-    let mut method = Login::new("kubernetes", key);
-    method
-        .options
-        .insert("role", role(pod, &login.role, &setup.secrets.auth_path)?);
-    method.apply(pod, &mut setup)?;
-    Ok(Some(setup.secrets))
-}
-
-fn usual_auth_path(config: &config::Vault) -> String {
-    clean(&config.auth_path).unwrap_or_default()
-}
-
-fn usual_login(pod: &Pod, config: &config::Vault) -> Result<Secrets, String> {
-    let target = Target {
-        address: allowed_address("", None, config)?,
-        namespace: config.vault_namespace.clone(),
-        skip_verify: false,
-    };
-    let mut login = Secrets::new(target, config);
-    login.auth_path = usual_auth_path(config);
-    login.role = match config.env.role.as_str() {
-        "" => pod.account_name().into(),
-        role => role.into(),
-    };
-    Ok(login)
-}
-
-/// A role may have `{{ .namespace }}` and the like in it.
-fn role(pod: &Pod, written: &str, auth_path: &str) -> Result<String, String> {
-    static FIELD: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"\{\{\s*\.(\w+)\s*\}\}").expect("the pattern is covered by a test")
-    });
-    let account = filled(pod, "vault-serviceaccount")?.unwrap_or_default();
-    let method = filled(pod, "vault-auth-method")?.unwrap_or("jwt");
-    let role = FIELD.replace_all(written, |found: &Captures<'_>| match &found[1] {
-        "namespace" => pod.metadata.namespace.clone(),
-        "serviceaccount" => account.into(),
-        "authmethod" => method.into(),
-        "path" => auth_path.trim_start_matches("auth/").into(),
-        _ => found[0].into(),
-    });
-    match role.as_ref() {
-        role if role.contains("{{") => Err(format!(
-            "{}: a role's template may have only .namespace, .serviceaccount, .authmethod and .path",
-            key("vault-role")
-        )),
-        "" => Ok("default".into()),
-        role => Ok(role.into()),
-    }
+    Some(Setup::of(plan.grant()?)?.secrets)
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::pod::tests::from_yaml;
-
-    /// `annotations` is in YAML's flow style, with `B/` for bank-vaults' prefix and `H/` for the injector's.
-    fn outcome(annotations: &str, value: &str) -> String {
-        let annotations = annotations
-            .replace("B/", BANK_VAULTS)
-            .replace("H/", "vault.hashicorp.com/");
-        let spec = format!(
-            "serviceAccountName: sa, containers: [{{name: app, env: [{{name: A, value: '{value}'}}]}}]"
-        );
-        let mut pod: Pod = from_yaml(&format!(
-            "{{metadata: {{namespace: ns, annotations: {{{annotations}}}}}, spec: {{{spec}}}}}"
-        ));
-        pod.slim();
-        let config = config::parse(b"vault: {address: 'https://v', env: {enabled: true}}").unwrap();
-        match crate::providers::named(&config, "vault-env")
-            .plan_for(&pod, &ServiceAccount::default())
-        {
-            Plan::Nothing(why) => format!("nothing: {why}"),
-            Plan::Refuse(why) => format!("refuse: {why}"),
-            Plan::Grant(grant) => {
-                let login = Settings::of(&grant).unwrap().own_login;
-                let login = login.map(|login| {
-                    format!(
-                        "{} {} {}",
-                        login.target.namespace, login.auth_path, login.role
-                    )
-                });
-                format!(
-                    "{} {:?}",
-                    login.as_deref().unwrap_or("shared").trim(),
-                    grant.containers["app"].env
-                )
-            }
-        }
-    }
-
-    #[test]
-    fn a_pod_asks_and_logs_in_as_its_annotations_say() {
-        const ASKS: &str = "bookend.dev/vault-env: 'true'";
-        const FILES: &str = "H/agent-inject: 'true', H/role: files";
-        for (annotations, value, want) in [
-            ("", "vault:8200", "nothing: the pod lacks*"),
-            ("B/vault-role: r, B/mutate: skip", "vault:a#k", "nothing: *"),
-            (
-                "B/vault-role: r, bookend.dev/vault-env: 'false'",
-                "vault:a#k",
-                "nothing: *",
-            ),
-            (
-                &format!("{ASKS}, B/mutate: skip"),
-                "vault:a#k",
-                r#"auth/kubernetes sa [("A", "vault:a#k")]"#,
-            ),
-            (ASKS, "https://vault:8200", "auth/kubernetes sa []"),
-            (
-                "B/vault-role: '{{ .namespace }}-x', B/vault-path: k, B/vault-namespace: t",
-                "",
-                "t auth/k ns-x []",
-            ),
-            ("B/vault-role: ''", "", "auth/kubernetes default []"),
-            (&format!("{ASKS}, {FILES}"), "", "shared []"),
-            (&format!("B/vault-role: files, {FILES}"), "", "shared []"),
-            (
-                &format!("B/vault-role: other, {FILES}"),
-                "",
-                "auth/kubernetes other []",
-            ),
-            (
-                &format!("{ASKS}, {FILES}, H/agent-pre-populate-only: 'true'"),
-                "",
-                "auth/kubernetes sa []",
-            ),
-            (
-                "bookend.dev/vault-env: maybe",
-                "",
-                "refuse: *must be true or false",
-            ),
-            (ASKS, "vault:8200", "refuse: app: A: it starts with vault:*"),
-            (
-                "B/vault-addr: 'https://other'",
-                "",
-                "refuse: *vault-addr: *allowedAddresses*",
-            ),
-            ("B/vault-role: '{{ .name }}'", "", "refuse: *vault-role: *"),
-            (
-                "B/vault-env-daemon: 'true'",
-                "",
-                "refuse: *vault-env-daemon is not supported*",
-            ),
-            (
-                "B/vault-env-daemon: 'false', B/vault-env-delay: 0s",
-                "",
-                "auth/kubernetes sa []",
-            ),
-            (
-                "B/vault-ct-configmap: c",
-                "",
-                "refuse: *vault-ct-configmap is not supported*",
-            ),
-            (
-                "B/vault-auth-method: aws-iam",
-                "",
-                "refuse: *vault-auth-method is not supported*",
-            ),
-            ("B/vault-tls-secret: s", "", "refuse: *vault.caFile"),
-            (
-                "B/vault-env-from-path: 'a,b#x'",
-                "",
-                "refuse: *from-path: *version*",
-            ),
-        ] {
-            let got = outcome(annotations, value);
-            assert!(text::matches(want, &got), "{annotations}: {got}");
-        }
-    }
-}
+mod tests;

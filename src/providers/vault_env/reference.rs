@@ -11,7 +11,13 @@ use crate::providers::vault::template::{Call, Template, Verb};
 
 /// As in bank-vaults, it ends at the first `}`, and takes one more if that comes next.
 static INLINE: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"\$\{((?:>>)?vault:.*?\}?)\}").expect("the pattern is covered by a test")
+    Regex::new(r"\$\{((?:>>)?(?:vault|bao):.*?\}?)\}").expect("the pattern is covered by a test")
+});
+
+/// A template with one of these words sees to a key that is missing.
+static FALLBACK: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"[\s|({](default|coalesce|empty|ternary|all|any|if|with|range|or|and)[\s(}]")
+        .expect("the pattern is covered by a test")
 });
 
 #[derive(Debug, PartialEq)]
@@ -34,7 +40,7 @@ impl Part {
                 text: key.clone(),
                 left: Some("${".into()),
                 right: Some("}".into()),
-                strict: true,
+                strict: !FALLBACK.is_match(key),
                 dot: Some(data.into()),
                 ..Template::default()
             }),
@@ -57,7 +63,7 @@ fn inline(name: &str, value: &str) -> Result<Vec<Part>, String> {
     let mut parts = Vec::new();
     let mut found = INLINE.captures_iter(value);
     for text in INLINE.split(value) {
-        if text.contains("${vault:") || text.contains("${>>vault:") {
+        if OPENINGS.iter().any(|opening| text.contains(opening)) {
             return Err(UNCLOSED.into());
         }
         parts.extend((!text.is_empty()).then(|| Part::Text(text.into())));
@@ -68,16 +74,28 @@ fn inline(name: &str, value: &str) -> Result<Vec<Part>, String> {
     Ok(parts)
 }
 
+const OPENINGS: [&str; 4] = ["${vault:", "${>>vault:", "${bao:", "${>>bao:"];
 const UNCLOSED: &str = "a ${vault:…} has no } on its line";
 
+/// Whether the variable stands for the pod's own token.
+pub(super) fn is_token(name: &str, reference: &str) -> bool {
+    matches!(
+        (name, reference),
+        ("VAULT_TOKEN", "vault:login") | ("BAO_TOKEN", "bao:login")
+    )
+}
+
 fn whole(name: &str, reference: &str) -> Result<Part, String> {
-    let is_write = reference.starts_with(">>");
-    let rest = reference
-        .strip_prefix(if is_write { ">>vault:" } else { "vault:" })
-        .ok_or(UNCLOSED)?;
-    if rest == "login" && name == "VAULT_TOKEN" {
+    if is_token(name, reference) {
         return Ok(Part::Token);
     }
+    let of_write = reference.strip_prefix(">>");
+    let is_write = of_write.is_some();
+    let (scheme, rest) = of_write
+        .unwrap_or(reference)
+        .split_once(':')
+        .filter(|(scheme, _)| matches!(*scheme, "vault" | "bao"))
+        .ok_or(UNCLOSED)?;
     let version = rest.strip_prefix('v').and_then(|rest| rest.split_once(':'));
     if version.is_some_and(|(number, _)| number.parse::<u32>().is_ok()) {
         return Err(format!(
@@ -87,7 +105,9 @@ fn whole(name: &str, reference: &str) -> Result<Part, String> {
     let mut pieces = rest.splitn(3, '#');
     let path = pieces.next().unwrap_or_default();
     let key = pieces.next().filter(|key| !key.is_empty());
-    let key = key.ok_or("it starts with vault: but has no #KEY; to pass it as it is, write it another way, such as http://vault:8200")?;
+    let key = key.ok_or_else(|| {
+        format!("it starts with {scheme}: but has no #KEY; to pass it as it is, write it another way, such as http://{scheme}:8200")
+    })?;
     let call = match is_write {
         true => write(path, pieces.next())?,
         false => read(path, pieces.next())?,
@@ -138,7 +158,7 @@ pub(crate) fn check_properties(value: &str) {
         match part {
             Part::Text(text) => assert!(value.contains(&text) && !text.contains("${vault:")),
             Part::Secret { call, .. } => assert!(call.path.split('/').all(|part| part != "..")),
-            Part::Token => panic!("only VAULT_TOKEN gets the token"),
+            Part::Token => panic!("only a token's variable gets the token"),
         }
     }
 }
@@ -165,7 +185,11 @@ mod tests {
     #[test]
     fn each_form_of_reference_is_read() {
         assert_eq!(shown("VAULT_TOKEN", "vault:login"), "<token>");
+        assert_eq!(shown("BAO_TOKEN", "bao:login"), "<token>");
         for (value, want) in [
+            ("bao:kv/data/a#k", "<kv/data/a k>"),
+            ("x${>>bao:a#k}", "x<a {} k>"),
+            ("bao:login", "A: it starts with bao: but has no #KEY*"),
             ("vault:kv/data/a#k", "<kv/data/a k>"),
             ("vault:/kv/data/a#k#3", "<kv/data/a?version=3 k>"),
             ("vault:kv/data/a#k#-1", "<kv/data/a k>"),
@@ -196,8 +220,9 @@ mod tests {
         }
     }
 
-    const PIECES: [&str; 14] = [
-        "vault:", "${vault:", ">>", "${", "}", "#", "a", "a#k}", "/", "..", "{", "\n", "1", "é",
+    const PIECES: [&str; 15] = [
+        "bao:", "vault:", "${vault:", ">>", "${", "}", "#", "a", "a#k}", "/", "..", "{", "\n", "1",
+        "é",
     ];
 
     proptest! {

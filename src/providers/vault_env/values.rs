@@ -8,8 +8,9 @@ use super::plan::Settings;
 use super::reference::{self, Part};
 use crate::model::pod::{Container, Pairs};
 use crate::model::{limits, text};
+use crate::providers::starts::Question;
 use crate::providers::vault::requests::{Reply, Unanswered};
-use crate::providers::vault::template::{Bytes, Call, Rendered, Template};
+use crate::providers::vault::template::{Call, Rendered, Template};
 
 /// Each value stays as Vault wrote it, so that a number keeps its digits.
 type Members<'a> = BTreeMap<String, &'a RawValue>;
@@ -17,20 +18,38 @@ type Members<'a> = BTreeMap<String, &'a RawValue>;
 /// One container's references, read.
 pub(super) struct Wanted<'a> {
     variables: BTreeMap<&'a str, Vec<Part>>,
+    /// Each key of these secrets becomes a variable.
+    paths: Vec<Call>,
     settings: &'a Settings,
 }
 
+struct Secret<'a> {
+    /// The JSON of its keys and values.
+    json: &'a str,
+    members: Members<'a>,
+}
+
+/// Those references, with Vault's answers.
+pub(super) struct Values<'a> {
+    wanted: &'a Wanted<'a>,
+    reply: &'a Reply,
+    /// Each answer is parsed once, however many references it has.
+    secrets: BTreeMap<&'a Call, Result<Secret<'a>, &'a Unanswered>>,
+}
+
+/// What Go writes for a key that is missing or null: by itself, after `urlquery`, and in `print` or `printf`.
+const NO_VALUE: [&str; 3] = ["<no value>", "%3Cno+value%3E", "<nil>"];
+
 impl<'a> Wanted<'a> {
-    pub(super) fn new(
-        references: &'a [(String, String)],
-        settings: &'a Settings,
-    ) -> Result<Self, String> {
+    pub(super) fn new(question: &'a Question, settings: &'a Settings) -> Result<Self, String> {
+        settings.check_namespace(question)?;
         let mut variables = BTreeMap::new();
-        for (name, value) in references {
+        for (name, value) in &question.references {
             variables.insert(name.as_str(), reference::parse(name, value)?);
         }
         let wanted = Self {
             variables,
+            paths: settings.paths_for(question)?,
             settings,
         };
         if wanted
@@ -56,28 +75,68 @@ impl<'a> Wanted<'a> {
             Part::Secret { call, .. } => Some(call),
             Part::Text(_) | Part::Token => None,
         });
-        of_references
-            .chain(&self.settings.from_paths)
-            .cloned()
-            .collect()
+        of_references.chain(&self.paths).cloned().collect()
     }
 
+    /// The variable that gets the pod's token, if one does.
+    pub(super) fn token_variable(&self) -> Option<&str> {
+        let mut variables = self.variables.iter();
+        let found = variables.find(|(_, parts)| parts.contains(&Part::Token));
+        found.map(|(name, _)| *name)
+    }
+
+    pub(super) fn with(&'a self, reply: &'a Reply) -> Values<'a> {
+        let answers = reply.answers.iter();
+        let parsed = answers.map(|(call, answer)| (call, answer.as_deref().map(Secret::of)));
+        Values {
+            wanted: self,
+            reply,
+            secrets: parsed.collect(),
+        }
+    }
+}
+
+impl<'a> Secret<'a> {
+    fn of(answer: &'a str) -> Self {
+        let object = |members: &Members<'a>, name: &str| {
+            let json = members.get(name).map(|raw| raw.get());
+            json.filter(|json| json.starts_with('{'))
+        };
+        let with_json = |json| Self {
+            json,
+            members: members(json),
+        };
+        let data = with_json(object(&members(answer), "data").unwrap_or("{}"));
+        let has_metadata = object(&data.members, "metadata").is_some();
+        let of_kv2 = object(&data.members, "data").filter(|_| has_metadata);
+        of_kv2.map_or(data, with_json)
+    }
+
+    fn member(&self, key: &str, call: &Call) -> Result<String, String> {
+        let quoted = text::quote(key);
+        let value = self.members.get(key);
+        let value = value.ok_or_else(|| format!("{} has no key {quoted}", call.path))?;
+        scalar(value).map_err(|why| format!("the key {quoted} {why}"))
+    }
+}
+
+impl Values<'_> {
     /// The keys that are templates, each over its secret. One whose secret has not come is left out.
-    pub(super) fn templates(&self, reply: &Reply) -> Result<Vec<Template>, String> {
+    pub(super) fn templates(&self) -> Result<Vec<Template>, String> {
         let mut templates = Vec::new();
         let mut room = limits::VAULT_BYTES;
-        for part in self.parts() {
+        for part in self.wanted.parts() {
             let Part::Secret { call, .. } = part else {
                 continue;
             };
-            let Ok(Some(data)) = self.data(call, reply) else {
+            let Ok(Some(secret)) = self.secret(call) else {
                 continue;
             };
-            let Some(template) = part.template(data) else {
+            let Some(template) = part.template(secret.json) else {
                 continue;
             };
             room = room
-                .checked_sub(data.len())
+                .checked_sub(secret.json.len())
                 .ok_or("the secrets of its templates are over the limit on their size")?;
             templates.push(template);
         }
@@ -88,19 +147,26 @@ impl<'a> Wanted<'a> {
     pub(super) fn variables(
         &self,
         container: &Container,
-        reply: &Reply,
         rendered: &[(Template, Rendered)],
     ) -> Result<Vec<(String, String)>, String> {
-        let mut variables = self.of_paths(reply)?;
-        variables
-            .retain(|name, _| !container.sets(name) && !self.variables.contains_key(name.as_str()));
+        let wanted = self.wanted;
+        let mut variables = self.of_paths()?;
+        let launcher = &wanted.settings.launcher;
+        variables.extend(launcher.variables(
+            container,
+            &self.reply.target,
+            wanted.token_variable(),
+        ));
+        variables.retain(|name, _| {
+            !container.sets(name) && !wanted.variables.contains_key(name.as_str())
+        });
         let mut size = variables
             .iter()
             .map(|(name, value)| name.len() + value.len())
             .sum();
-        for (name, parts) in &self.variables {
+        for (name, parts) in &wanted.variables {
             let value = self
-                .value(parts, reply, rendered)
+                .value(parts, rendered)
                 .map_err(|why| format!("{name}: {why}"))?;
             // containerd ignores a plugin's removal of a variable, so one whose secret is missing is made empty.
             let value = value.unwrap_or_default();
@@ -108,16 +174,6 @@ impl<'a> Wanted<'a> {
             variables.insert((*name).into(), value);
         }
         add_size(size, 0)?;
-        if self.parts().any(|part| *part == Part::Token) {
-            let server = [
-                ("VAULT_ADDR", reply.target.address.to_string()),
-                ("VAULT_NAMESPACE", reply.target.namespace.clone()),
-            ];
-            let unset = server
-                .into_iter()
-                .filter(|(name, value)| !value.is_empty() && !container.sets(name));
-            variables.extend(unset.map(|(name, value)| (name.into(), value)));
-        }
         for (name, value) in &variables {
             check_passable(name, value).map_err(|why| format!("{name}: {why}"))?;
         }
@@ -125,23 +181,24 @@ impl<'a> Wanted<'a> {
     }
 
     /// Of two secrets with one key, the later counts.
-    fn of_paths(&self, reply: &Reply) -> Result<Pairs, String> {
+    fn of_paths(&self) -> Result<Pairs, String> {
+        let fault = |why: String| format!("vault-env-from-path: {why}");
         let mut variables = Pairs::new();
-        for call in &self.settings.from_paths {
-            let fault = |why: String| format!("vault-env-from-path: {why}");
-            let data = self.data(call, reply).map_err(fault)?;
-            for (name, value) in members(data.unwrap_or("{}")) {
-                let quoted = text::quote(&name);
+        let mut seen = BTreeSet::new();
+        let latest_first = self.wanted.paths.iter().rev();
+        for call in latest_first.filter(|call| seen.insert(*call)) {
+            let secret = self.secret(call).map_err(fault)?;
+            for (name, value) in secret.iter().flat_map(|secret| &secret.members) {
+                let quoted = text::quote(name);
                 if name.is_empty() || name.starts_with('-') || name.contains(['=', '\0']) {
                     return Err(fault(format!(
                         "the key {quoted} of {} cannot be a variable's name",
                         call.path
                     )));
                 }
-                variables.insert(
-                    name,
-                    scalar(value).map_err(|why| fault(format!("the key {quoted} {why}")))?,
-                );
+                let value =
+                    scalar(value).map_err(|why| fault(format!("the key {quoted} {why}")))?;
+                variables.entry(name.clone()).or_insert(value);
             }
         }
         Ok(variables)
@@ -151,21 +208,20 @@ impl<'a> Wanted<'a> {
     fn value(
         &self,
         parts: &[Part],
-        reply: &Reply,
         rendered: &[(Template, Rendered)],
     ) -> Result<Option<String>, String> {
         let mut value = String::new();
         for part in parts {
             match part {
                 Part::Text(text) => value += text,
-                Part::Token => value += &reply.token,
+                Part::Token => value += &self.reply.token,
                 Part::Secret { call, key } => {
-                    let Some(data) = self.data(call, reply)? else {
+                    let Some(secret) = self.secret(call)? else {
                         return Ok(None);
                     };
-                    value += &match part.template(data) {
+                    value += &match part.template(secret.json) {
                         Some(template) => output_of(&template, rendered)?,
-                        None => member(data, key, call)?,
+                        None => secret.member(key, call)?,
                     };
                 }
             }
@@ -174,49 +230,30 @@ impl<'a> Wanted<'a> {
         Ok(Some(value))
     }
 
-    /// The JSON of a secret's keys and values.
-    fn data<'r>(&self, call: &Call, reply: &'r Reply) -> Result<Option<&'r str>, String> {
-        let answer = match reply
-            .answers
-            .get(call)
-            .ok_or("Vault was not asked for it")?
-        {
-            Ok(answer) => answer,
-            Err(Unanswered {
-                is_missing: true, ..
-            }) if self.settings.ignores_missing => return Ok(None),
-            Err(unanswered) => return Err(unanswered.why.clone()),
-        };
-        let object = |json: &'r str, name: &str| {
-            members(json)
-                .get(name)
-                .map(|raw| raw.get())
-                .filter(|json| json.starts_with('{'))
-        };
-        let data = object(answer, "data").unwrap_or("{}");
-        let of_kv2 = object(data, "data").filter(|_| object(data, "metadata").is_some());
-        Ok(Some(of_kv2.unwrap_or(data)))
+    fn secret(&self, call: &Call) -> Result<Option<&Secret<'_>>, String> {
+        let ignores_missing = self.wanted.settings.ignores_missing;
+        match self.secrets.get(call).ok_or("Vault was not asked for it")? {
+            Ok(secret) => Ok(Some(secret)),
+            Err(unanswered) if unanswered.is_missing && ignores_missing => Ok(None),
+            Err(unanswered) => Err(unanswered.why.clone()),
+        }
     }
 }
 
 fn add_size(size: usize, more: usize) -> Result<usize, String> {
-    let limit = limits::ENVIRONMENT_BYTES;
-    Some(size + more)
-        .filter(|size| *size <= limit)
-        .ok_or_else(|| format!("its secrets are over the limit of {limit} bytes in all"))
+    let size = size + more;
+    if size > limits::ENVIRONMENT_BYTES {
+        return Err(format!(
+            "its secrets come to over {} KiB, and so large a container can keep plugins from registering with \
+             containerd; give it large secrets as files",
+            limits::ENVIRONMENT_BYTES >> 10
+        ));
+    }
+    Ok(size)
 }
 
 fn members(json: &str) -> Members<'_> {
     serde_json::from_str(json).unwrap_or_default()
-}
-
-fn member(data: &str, key: &str, call: &Call) -> Result<String, String> {
-    let quoted = text::quote(key);
-    let members = members(data);
-    let value = members
-        .get(key)
-        .ok_or_else(|| format!("{} has no key {quoted}", call.path))?;
-    scalar(value).map_err(|why| format!("the key {quoted} {why}"))
 }
 
 fn scalar(value: &RawValue) -> Result<String, &'static str> {
@@ -232,20 +269,29 @@ fn scalar(value: &RawValue) -> Result<String, &'static str> {
 
 /// The engine's own message could quote the secret.
 fn output_of(template: &Template, rendered: &[(Template, Rendered)]) -> Result<String, String> {
-    match rendered.iter().find(|(known, _)| known == template) {
-        Some((
-            _,
-            Rendered::Done {
-                content: Bytes(content),
-                ..
-            },
-        )) => String::from_utf8(content.clone())
-            .map_err(|_| "its template gives bytes that are not UTF-8".into()),
-        _ => Err(
-            "its template fails; check its keys against the secret's, and run bookend explain"
-                .into(),
-        ),
+    const FAILS: &str =
+        "its template fails; check its keys against the secret's, and run bookend explain";
+    let Some((_, Rendered::Done { content, .. })) =
+        rendered.iter().find(|(known, _)| known == template)
+    else {
+        return Err(FAILS.into());
+    };
+    let output = String::from_utf8(content.0.clone())
+        .map_err(|_| "its template gives bytes that are not UTF-8")?;
+    let is_of_input = |mark: &str| {
+        let mut inputs = template.dot.iter().chain([&template.text]);
+        inputs.any(|input| input.contains(mark) || input.contains(&escaped(mark)))
+    };
+    let lacks_value = |mark: &&str| output.contains(mark) && !is_of_input(mark);
+    match NO_VALUE.iter().any(lacks_value) {
+        true => Err(FAILS.into()),
+        false => Ok(output),
     }
+}
+
+/// As Vault writes it in JSON.
+fn escaped(text: &str) -> String {
+    text.replace('<', r"\u003c").replace('>', r"\u003e")
 }
 
 fn check_passable(name: &str, value: &str) -> Result<(), String> {
@@ -262,135 +308,4 @@ fn check_passable(name: &str, value: &str) -> Result<(), String> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::model::pod::tests::from_yaml;
-    use crate::model::time::Moment;
-    use crate::providers::vault::plan::Target;
-    use crate::providers::vault::template::{Job, render};
-
-    fn answer(call: &Call) -> Result<String, Unanswered> {
-        let large = "x".repeat(limits::VARIABLE_BYTES - 3);
-        let data = match call.path.as_str() {
-            "kv2" => {
-                r#"{"data": {"p": "a \"b\"\n", "n": 1.10, "t": true, "z": null, "OWN": "1"}, "metadata": {}}"#
-            }
-            "kv1" => r#"{"data": "d", "list": [1], "nul": "a\u0000"}"#,
-            "large" => &format!(r#"{{"k": "{large}"}}"#),
-            "dash" => r#"{"-PATH": ""}"#,
-            path => {
-                return Err(Unanswered {
-                    why: format!("cannot get {path}"),
-                    is_missing: path == "gone",
-                });
-            }
-        };
-        Ok(format!(r#"{{"data": {data}}}"#))
-    }
-
-    fn outcome(name: &str, value: &str, from_path: &str, ignores_missing: bool) -> String {
-        let settings = Settings {
-            own_login: None,
-            ignores_missing,
-            from_paths: Vec::from_iter(reference::read(from_path, None)),
-        };
-        let references = [(name.into(), value.into())];
-        let wanted = Wanted::new(&references, &settings).unwrap();
-        let reply = Reply {
-            answers: wanted
-                .calls()
-                .into_iter()
-                .map(|call| (call.clone(), answer(&call)))
-                .collect(),
-            token: "s.token".into(),
-            target: Target {
-                address: "https://v".parse().unwrap(),
-                namespace: String::new(),
-                skip_verify: false,
-            },
-            until: Moment(0),
-        };
-        let job = Job {
-            templates: wanted.templates(&reply).unwrap(),
-            ..Job::default()
-        };
-        let results = render(&job).unwrap().results;
-        let rendered: Vec<_> = job.templates.into_iter().zip(results).collect();
-        let variables = wanted.variables(&from_yaml("env: [{name: OWN}]"), &reply, &rendered);
-        let show = |(name, value): (String, String)| format!("{name}={value};");
-        variables.map_or_else(
-            |why| why,
-            |variables| variables.into_iter().map(show).collect(),
-        )
-    }
-
-    #[test]
-    fn a_variable_gets_its_secret_or_is_named_in_the_failure() {
-        for (value, want) in [
-            ("vault:kv2#p", "A=a \"b\"\n;"),
-            (
-                "${vault:kv2#n} ${vault:kv2#t} ${vault:kv2#z}.",
-                "A=1.10 true .;",
-            ),
-            ("vault:kv1#data", "A=d;"),
-            (
-                "vault:kv2#${.p | trim | urlquery}:${.t}",
-                "A=a+%22b%22:true;",
-            ),
-            ("vault:kv1#${.list | toJson}", "A=[1];"),
-            ("vault:kv2#${.nope}", "A: its template fails*"),
-            (
-                "vault:kv2#${fail .p}",
-                "A: its template fails; check its keys against the secret's, and run bookend explain",
-            ),
-            ("vault:kv2#${env \"HOME\"}", "A: its template fails*"),
-            ("vault:kv2#nope", "A: kv2 has no key \"nope\""),
-            (
-                "vault:kv1#list",
-                "A: the key \"list\" holds a map or a list*",
-            ),
-            ("vault:kv1#nul", "A: its value holds a NUL*"),
-            ("vault:large#k", "A=xxx*"),
-            (
-                "y${vault:large#k}",
-                "A: its value is over the 131072 bytes*",
-            ),
-            ("vault:gone#k", "A: cannot get gone"),
-        ] {
-            let got = outcome("A", value, "", false);
-            assert!(
-                text::matches(want, &got),
-                "{value}: {}",
-                text::clip(&got, 200)
-            );
-        }
-    }
-
-    #[test]
-    fn a_missing_secret_that_is_allowed_leaves_no_reference_behind() {
-        assert_eq!(outcome("A", "x${vault:gone#k}", "gone", true), "A=;");
-        assert_eq!(
-            outcome("A", "vault:denied#k", "", true),
-            "A: cannot get denied"
-        );
-    }
-
-    #[test]
-    fn a_path_gives_each_key_that_the_container_does_not_set() {
-        assert_eq!(
-            outcome("p", "vault:kv1#data", "kv2", false),
-            "n=1.10;p=d;t=true;z=;"
-        );
-        assert!(
-            outcome("p", "vault:kv1#data", "dash", false).contains("cannot be a variable's name")
-        );
-    }
-
-    #[test]
-    fn the_token_comes_with_its_server() {
-        assert_eq!(
-            outcome("VAULT_TOKEN", "vault:login", "", false),
-            "VAULT_ADDR=https://v;VAULT_TOKEN=s.token;"
-        );
-    }
-}
+mod tests;

@@ -178,7 +178,7 @@ pub(crate) fn apply_tls(
 }
 
 /// Says so if the pod will show no certificate, though the operator has one.
-pub(super) fn note_on_certificate(setup: &Setup, config: &config::Vault) -> Option<String> {
+pub(crate) fn note_on_certificate(setup: &Setup, config: &config::Vault) -> Option<String> {
     let target = &setup.secrets.target;
     let tls = &setup.agent.tls;
     let would_need_it =

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
+use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::{Loop, Run};
@@ -12,10 +13,10 @@ use crate::providers::keep::WAITING_POD_RETRY;
 use crate::providers::vault::failure::denial;
 use crate::providers::vault::lease::Lease;
 use crate::providers::vault::retry::Retries;
-use crate::providers::vault::session::Held;
+use crate::providers::vault::session::{Held, Session};
 use crate::providers::vault::template::Call;
 
-/// A secret whose lease is due.
+/// A secret whose lease is to be renewed or confirmed.
 struct Due {
     call: Call,
     lease: Lease,
@@ -34,6 +35,12 @@ impl Due {
             lease_id: answer["lease_id"].clone(),
             own_token,
         }
+    }
+
+    /// `None` if it has changed meanwhile, as when a new login has marked it for replacement.
+    fn still_in<'a>(&self, session: &'a mut Session) -> Option<&'a mut Held> {
+        let mut all = session.held.iter_mut();
+        all.find(|held| held.call == self.call && held.lease == self.lease)
     }
 }
 
@@ -61,12 +68,7 @@ async fn renew_all(run: &Run<'_>, token: &str, retries: &mut Retries) -> Result<
     let mut outcome = Ok(());
     let saved = run.update(|session| {
         for (due, result) in all_due.iter().zip(results) {
-            // A new login may have marked it for replacement meanwhile.
-            let Some(held) = session
-                .held
-                .iter_mut()
-                .find(|held| held.call == due.call && held.lease == due.lease)
-            else {
+            let Some(held) = due.still_in(session) else {
                 continue;
             };
             held.lease = after_renewal(due.lease, &result, retries);
@@ -76,6 +78,55 @@ async fn renew_all(run: &Run<'_>, token: &str, retries: &mut Retries) -> Result<
         }
     });
     outcome.and(saved)
+}
+
+/// Asks Vault about these calls' leases, for a container that starts. Each that will not do is marked for replacement.
+pub(super) async fn confirm(run: &Run<'_>, token: &str, calls: &[Call]) -> Result<()> {
+    let began = Moment::now();
+    let all: Vec<_> = run
+        .session
+        .borrow()
+        .held
+        .iter()
+        .filter(|held| calls.contains(&held.call))
+        .map(Due::of)
+        .collect();
+    let results = join_all(all.iter().map(|due| renew_or_look_up(run, token, due))).await;
+    run.update(|session| {
+        for (due, result) in all.iter().zip(results) {
+            if let Some(held) = due.still_in(session) {
+                held.lease = after_confirmation(due.lease, &result, began);
+            }
+        }
+    })
+}
+
+async fn renew_or_look_up(run: &Run<'_>, token: &str, due: &Due) -> Result<Lease> {
+    if due.lease.renew {
+        return renew(run, token, due).await;
+    }
+    let client = run.client()?;
+    match &due.own_token {
+        Some(own) => {
+            let path = "auth/token/lookup-self";
+            client.send(Method::GET, path, Some(own), None).await?;
+        }
+        None => {
+            let body = json!({"lease_id": due.lease_id});
+            client.put("sys/leases/lookup", Some(token), body).await?;
+        }
+    }
+    Ok(due.lease)
+}
+
+/// A lease that is worn even after a renewal is near its maximum life. While Vault is away, the old one is the best there is.
+fn after_confirmation(old: Lease, result: &Result<Lease>, began: Moment) -> Lease {
+    match result {
+        Ok(new) if new.is_worn(began) => new.to_replace(began),
+        Ok(new) => *new,
+        Err(error) if denial(error).is_some() => old.to_replace(began),
+        Err(_) => old,
+    }
 }
 
 async fn renew(run: &Run<'_>, token: &str, due: &Due) -> Result<Lease> {
@@ -123,5 +174,26 @@ pub(super) fn after_renewal(old: Lease, result: &Result<Lease>, retries: &mut Re
         }
         Err(error) if denial(error).is_some() => old.to_replace(Moment::now()),
         Err(error) => old.after_failed_renewal(Moment::now(), retries.pause_after(error, false)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::providers::vault::failure::Denied;
+
+    #[test]
+    fn a_start_keeps_a_lease_unless_vault_disowns_it_or_it_is_near_its_maximum_life() {
+        let now = Moment(1_000_000);
+        let granted = |seconds| Lease::granted(now, seconds, 100, true);
+        for (result, is_kept) in [
+            (Ok(granted(100)), true),
+            (Ok(granted(80)), false),
+            (Err(Denied::for_test(400, None)), false),
+            (Err(Denied::for_test(503, None)), true),
+        ] {
+            let lease = after_confirmation(granted(70), &result, now);
+            assert_eq!(lease.renew && now < lease.due, is_kept, "{result:?}");
+        }
     }
 }

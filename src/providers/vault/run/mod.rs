@@ -234,7 +234,8 @@ impl<'a> Run<'a> {
         let held = session.held.iter().map(|held| held.answer.len());
         let cached = session.cached.iter().map(|cached| cached.answer.len());
         let view = self.view.values().map(|content| content.0.len());
-        held.chain(cached).chain(view).sum()
+        let calls = session.for_variables.iter().map(Call::size);
+        held.chain(cached).chain(view).chain(calls).sum()
     }
 
     /// Call this before the session grows by so many bytes.

@@ -3,16 +3,17 @@
 use std::convert::Infallible;
 
 use anyhow::{Context, Result};
+use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::leases::{self, renewed};
 use super::{Loop, Run, login};
 use crate::model::time::Moment;
 use crate::providers::keep::WAITING_POD_RETRY;
-use crate::providers::vault::failure::denial;
+use crate::providers::vault::failure::{Failure, denial};
 use crate::providers::vault::lease::Lease;
 use crate::providers::vault::retry::{LOGIN_CEILING, Retries};
-use crate::providers::vault::session::Login;
+use crate::providers::vault::session::{Login, Session};
 
 pub(super) async fn keep(run: &Run<'_>) -> Infallible {
     let mut login_retries = Retries::new(LOGIN_CEILING);
@@ -85,6 +86,42 @@ async fn renew(run: &Run<'_>, token: &str, lease: Lease, retries: &mut Retries) 
     }
 }
 
+/// Has the token replaced if a container that starts now should not get it, or a lease that ends with it. Says whether so.
+pub(super) async fn give_up_if_unfit(run: &Run<'_>, token: &str) -> Result<bool> {
+    let is_worn = is_better_replaced(&run.session.borrow(), Moment::now());
+    if !is_worn && !is_revoked(run, token).await? {
+        return Ok(false);
+    }
+    run.update(|session| {
+        if let Some(login) = session.login.as_mut().filter(|login| login.token == token) {
+            login.lease = login.lease.to_replace(Moment::now());
+        }
+    })?;
+    Ok(true)
+}
+
+/// A new login ends the renewal of every lease, and running containers may depend on those.
+fn is_better_replaced(session: &Session, now: Moment) -> bool {
+    let lease = session.login.as_ref().map(|login| login.lease);
+    let is_worn = lease.is_some_and(|lease| !lease.renew && lease.is_worn(now));
+    is_worn && session.next_renewal() == Moment::NEVER
+}
+
+/// While Vault is away, the token counts as good.
+async fn is_revoked(run: &Run<'_>, token: &str) -> Result<bool> {
+    let client = run.client()?;
+    let lookup = client.send(Method::GET, "auth/token/lookup-self", Some(token), None);
+    Ok(match lookup.await.map_err(|error| Failure::of(&error)) {
+        Err(Failure::InvalidToken) => true,
+        // Older servers do not say "invalid token", and a sound token may lack the right to look itself up.
+        Err(Failure::Denied(_)) => {
+            let renewal = client.put("auth/token/renew-self", Some(token), json!({}));
+            renewal.await.is_err_and(|error| denial(&error).is_some())
+        }
+        _ => false,
+    })
+}
+
 async fn log_in(run: &Run<'_>) -> Result<()> {
     let client = run.client()?;
     let credentials = login::credentials(run, &client).await?;
@@ -109,4 +146,38 @@ fn read_login(auth: &Value, now: Moment) -> Result<Login> {
         token: token.into(),
         lease: Lease::with_jitter(now, ttl, ttl, auth["renewable"] == true, fastrand::f64()),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::providers::vault::session::Held;
+    use crate::providers::vault::template::Call;
+
+    #[test]
+    fn a_worn_token_is_replaced_for_a_start_only_if_that_ends_no_renewal() {
+        let now = Moment(1_000_000);
+        let lease = |seconds_left, renewable| Lease::granted(now, seconds_left, 100, renewable);
+        for (of_token, of_secret, want) in [
+            (lease(70, false), lease(70, false), true),
+            (lease(70, false), lease(70, true), false),
+            (lease(95, false), lease(70, false), false),
+            (lease(70, true), lease(70, false), false),
+        ] {
+            let session = Session {
+                login: Some(Login {
+                    token: "t".into(),
+                    lease: of_token,
+                }),
+                held: vec![Held {
+                    call: Call::write("p".into(), Default::default()),
+                    answer: String::new(),
+                    lease: of_secret,
+                }],
+                ..Session::default()
+            };
+            let got = is_better_replaced(&session, now);
+            assert_eq!(got, want, "{of_token:?} {of_secret:?}");
+        }
+    }
 }

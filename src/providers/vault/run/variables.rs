@@ -1,22 +1,34 @@
-//! Answers the provider of variables from the session, and fetches what the session lacks.
+//! Answers the provider of variables from the session, and first makes sure that each answer is current and alive.
 
+mod need;
+
+use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use reqwest::StatusCode;
+use tokio::time::timeout;
 
+use self::need::{Known, Need};
 use super::files::Files;
-use super::{Loop, REPORT_WAIT_AFTER, Run};
+use super::{Loop, REPORT_WAIT_AFTER, Run, leases, token};
 use crate::model::limits;
 use crate::model::time::Moment;
 use crate::providers::vault::failure::denial;
-use crate::providers::vault::requests::{Repeats, Reply, Request, Unanswered};
-use crate::providers::vault::session::{Held, Session};
-use crate::providers::vault::template::{Call, Verb};
+use crate::providers::vault::requests::{Reply, Request, Unanswered};
+use crate::providers::vault::session::Session;
+use crate::providers::vault::template::Call;
+
+/// After this long with no request, the session drops the answers that the next start would fetch again anyway.
+const IDLE: Duration = Duration::from_secs(30);
+
+type Failures = BTreeMap<Call, anyhow::Error>;
 
 pub(super) async fn keep(run: &Run<'_>) -> Infallible {
     let mut changes = run.session.subscribe();
-    let mut fetcher = None;
+    let mut replier = None;
+    let mut idle_at = Moment::now().plus(IDLE);
     let mut had_ended = false;
     loop {
         let end = first_end(&changes.borrow_and_update());
@@ -33,11 +45,17 @@ pub(super) async fn keep(run: &Run<'_>) -> Infallible {
         }
         tokio::select! {
             requests = run.work.requests.take() => {
-                let fetcher = fetcher.get_or_insert_with(|| Box::new(Files::new(run)));
+                let replier = replier.get_or_insert_with(|| Box::new(Replier::new(run)));
                 for request in requests {
-                    let reply = Box::pin(reply_to(run, fetcher, &request)).await;
+                    let reply = Box::pin(replier.reply_to(&request)).await;
                     let _ = request.reply.send(reply.map_err(|error| shown(run, &error)));
                 }
+                idle_at = Moment::now().plus(IDLE);
+            }
+            () = idle_at.arrive() => {
+                idle_at = Moment::NEVER;
+                Box::pin(forget_reads(run)).await;
+                replier.iter_mut().for_each(|replier| replier.confirmed.clear());
             }
             _ = changes.changed() => {}
             () = end.arrive(), if !has_ended => {}
@@ -59,35 +77,23 @@ fn first_end(session: &Session) -> Moment {
         .unwrap_or(Moment::NEVER)
 }
 
-/// Whether a start can have this answer as it is.
-fn will_do(held: &Held, session: &Session, repeats: Repeats, now: Moment) -> bool {
-    let is_live = now < held.lease.due || held.lease.can_renew(now);
-    let is_repeated = match held.call.verb {
-        Verb::Read => repeats != Repeats::Nothing,
-        // To repeat a write that a file shows, such as the issue of a certificate, would change that file.
-        _ => repeats == Repeats::ReadsAndWrites && session.only_for_variables.contains(&held.call),
-    };
-    let has_to_repeat = is_repeated && !held.depends_on_token();
-    is_live && !has_to_repeat
-}
-
-/// Notes the request's calls in the session, and gives those that have to be fetched.
-fn claim(session: &mut Session, request: &Request, now: Moment) -> Vec<Call> {
-    let mut lacking = Vec::new();
-    for call in &request.calls {
-        session.for_variables.insert(call.clone());
-        match session.held.iter().find(|held| held.call == *call) {
-            Some(held) if will_do(held, session, request.repeats, now) => continue,
-            Some(_) => {}
-            None => _ = session.only_for_variables.insert(call.clone()),
-        }
-        lacking.push(call.clone());
+async fn forget_reads(run: &Run<'_>) {
+    // A rendering refers to the answers by their indexes.
+    let _fetching = run.fetching.lock().await;
+    let reads = run.session.borrow().plain_reads_of_variables();
+    if !reads.is_empty() {
+        // If this is not stored, the record only has more in it than it needs.
+        let _ = run.update(|session| session.forget_for_variables(&reads));
     }
-    lacking
 }
 
-async fn token(run: &Run<'_>) -> Result<String> {
-    let token = tokio::time::timeout(REPORT_WAIT_AFTER, run.token_when(|_| Moment(0))).await;
+/// Waits a little for a token that is not `old`.
+async fn token_besides(run: &Run<'_>, old: &str) -> Result<String> {
+    let when_new = |session: &Session| match &session.login {
+        Some(login) if login.token == old => Moment::NEVER,
+        _ => Moment(0),
+    };
+    let token = timeout(REPORT_WAIT_AFTER, run.token_when(when_new)).await;
     token.map_err(|_| match run.troubles.lock().get(&Loop::Token) {
         Some(why) => anyhow!("{why}"),
         None => anyhow!(
@@ -97,60 +103,179 @@ async fn token(run: &Run<'_>) -> Result<String> {
     })
 }
 
-async fn reply_to(run: &Run<'_>, fetcher: &mut Files<'_>, request: &Request) -> Result<Reply> {
-    let token = token(run).await?;
-    fetcher.use_token(token.clone());
-    let _fetching = run.fetching.lock().await;
-    let mut distinct = request.calls.clone();
-    distinct.extend(run.session.borrow().for_variables.iter().cloned());
-    let limit = limits::VAULT_REQUESTS;
-    ensure!(
-        distinct.len() <= limit,
-        "the pod's variables make more than {limit} requests, the limit"
-    );
+/// Whether the start gets the pod's token, or something that ends with it.
+fn depends_on_token(session: &Session, request: &Request) -> bool {
+    let mut held = session.held.iter();
+    request.wants_token
+        || held.any(|held| request.calls.contains(&held.call) && held.depends_on_token())
+}
 
-    let mut lacking = Vec::new();
-    run.update(|session| {
-        lacking = claim(session, request, Moment::now());
-        session.rendered |= run.spec.folders.is_empty();
-    })?;
-    let client = run.client()?;
-    let failures = fetcher.fetch_each(&client, &lacking).await?;
-    if failures
-        .values()
-        .any(|error| denial(error) == Some(StatusCode::FORBIDDEN))
-    {
-        fetcher.drop_token_if_revoked(&client).await?;
+struct Replier<'a> {
+    run: &'a Run<'a>,
+    fetcher: Files<'a>,
+    /// When Vault last gave or confirmed each answer for a start. Containers that start together share the work by this.
+    confirmed: BTreeMap<Call, Moment>,
+    token_confirmed: Moment,
+}
+
+impl<'a> Replier<'a> {
+    fn new(run: &'a Run<'a>) -> Self {
+        Self {
+            run,
+            fetcher: Files::new(run),
+            confirmed: BTreeMap::new(),
+            token_confirmed: Moment(0),
+        }
     }
 
-    let session = run.session.borrow();
-    let mut reply = Reply {
-        answers: Default::default(),
-        token,
-        target: run.spec.target.clone(),
-        until: session
-            .login
-            .as_ref()
-            .and_then(|login| login.lease.ends)
-            .unwrap_or(Moment::NEVER),
-    };
-    for (call, error) in failures {
-        let unanswered = Unanswered {
-            why: session.redact(&format!("{error:#}")),
-            is_missing: denial(&error) == Some(StatusCode::NOT_FOUND),
+    /// A token may turn out to be revoked on the way. The container then gets the next one's answers, and no failure.
+    async fn reply_to(&mut self, request: &Request) -> Result<Reply> {
+        let reply = self.attempt(request).await?;
+        let is_same_token =
+            self.run.session.borrow().working_token(Moment::now()) == Some(&reply.token);
+        if is_same_token {
+            return Ok(reply);
+        }
+        self.attempt(request).await
+    }
+
+    async fn attempt(&mut self, request: &Request) -> Result<Reply> {
+        let run = self.run;
+        let token = self.live_token(request).await?;
+        self.fetcher.use_token(token.clone());
+
+        let fetching = run.fetching.lock().await;
+        self.note_calls(request)?;
+        self.confirm_leases(request, &token).await?;
+        let lacking = self.calls_that_need(Need::Fetch, request);
+        let failures = self.fetch(&lacking).await?;
+        let reply = self.reply(request, token, failures);
+        drop(fetching);
+
+        self.let_files_catch_up(&lacking).await;
+        Ok(reply)
+    }
+
+    async fn live_token(&mut self, request: &Request) -> Result<String> {
+        let run = self.run;
+        let mut token = token_besides(run, "").await?;
+        let is_confirmed = self.token_confirmed >= request.occasion.current_since;
+        if is_confirmed || !depends_on_token(&run.session.borrow(), request) {
+            return Ok(token);
+        }
+        let began = Moment::now();
+        if token::give_up_if_unfit(run, &token).await? {
+            token = token_besides(run, &token).await?;
+        }
+        self.token_confirmed = began;
+        Ok(token)
+    }
+
+    fn note_calls(&self, request: &Request) -> Result<()> {
+        let run = self.run;
+        let known = run.session.borrow().for_variables.len();
+        let is_new = |call: &&Call| !run.session.borrow().for_variables.contains(*call);
+        let new: Vec<_> = request.calls.iter().filter(is_new).collect();
+        let limit = limits::VAULT_REQUESTS;
+        ensure!(
+            known + new.len() <= limit,
+            "the pod's variables make more than {limit} requests, the limit"
+        );
+        // A write's body can be large, and is kept even if Vault never answers it.
+        run.make_room(new.into_iter().map(Call::size).sum())?;
+        run.update(|session| {
+            for call in &request.calls {
+                session.for_variables.insert(call.clone());
+                if session.held.iter().all(|held| held.call != *call) {
+                    session.only_for_variables.insert(call.clone());
+                }
+            }
+            session.rendered |= run.spec.folders.is_empty();
+        })
+    }
+
+    fn calls_that_need(&self, wanted: Need, request: &Request) -> Vec<Call> {
+        let session = self.run.session.borrow();
+        let now = Moment::now();
+        let need_of = |call: &Call| {
+            let Some(held) = session.held.iter().find(|held| held.call == *call) else {
+                return Need::Fetch;
+            };
+            let known = Known {
+                held,
+                confirmed: self.confirmed.get(call).copied().unwrap_or_default(),
+                is_in_file: !session.only_for_variables.contains(call),
+            };
+            known.need(request.occasion, now)
         };
-        reply.answers.insert(call, Err(unanswered));
+        let calls = request.calls.iter().filter(|call| need_of(call) == wanted);
+        calls.cloned().collect()
     }
-    for held in session
-        .held
-        .iter()
-        .filter(|held| request.calls.contains(&held.call))
-    {
-        reply.until = reply.until.min(held.lease.due);
+
+    /// A lease that will not do is left due, so that it is fetched next.
+    async fn confirm_leases(&mut self, request: &Request, token: &str) -> Result<()> {
+        let calls = self.calls_that_need(Need::Confirmation, request);
+        if calls.is_empty() {
+            return Ok(());
+        }
+        let began = Moment::now();
+        leases::confirm(self.run, token, &calls).await?;
+        self.confirmed
+            .extend(calls.into_iter().map(|call| (call, began)));
+        Ok(())
+    }
+
+    async fn fetch(&mut self, calls: &[Call]) -> Result<Failures> {
+        let client = self.run.client()?;
+        let began = Moment::now();
+        let failures = self.fetcher.fetch_each(&client, calls).await?;
+        let fetched = calls.iter().filter(|call| !failures.contains_key(call));
+        self.confirmed
+            .extend(fetched.map(|call| (call.clone(), began)));
+        let mut denials = failures.values().filter_map(denial);
+        if denials.any(|code| code == StatusCode::FORBIDDEN) {
+            self.fetcher.drop_token_if_revoked(&client).await?;
+        }
+        Ok(failures)
+    }
+
+    fn reply(&self, request: &Request, token: String, failures: Failures) -> Reply {
+        let session = self.run.session.borrow();
+        let token_ends = session.login.as_ref().and_then(|login| login.lease.ends);
+        let mut reply = Reply {
+            answers: BTreeMap::new(),
+            token,
+            target: self.run.spec.target.clone(),
+            until: token_ends
+                .filter(|_| depends_on_token(&session, request))
+                .unwrap_or(Moment::NEVER),
+        };
+        for (call, error) in failures {
+            let unanswered = Unanswered {
+                why: session.redact(&format!("{error:#}")),
+                is_missing: denial(&error) == Some(StatusCode::NOT_FOUND),
+            };
+            reply.answers.insert(call, Err(unanswered));
+        }
+        for held in &session.held {
+            if request.calls.contains(&held.call) && !reply.answers.contains_key(&held.call) {
+                reply.until = reply.until.min(held.lease.ends.unwrap_or(Moment::NEVER));
+                let answer = Ok(held.answer.clone());
+                reply.answers.insert(held.call.clone(), answer);
+            }
+        }
         reply
-            .answers
-            .entry(held.call.clone())
-            .or_insert_with(|| Ok(held.answer.clone()));
     }
-    Ok(reply)
+
+    /// So that a program finds the same credentials in its files as in its variables. Files that fail hold it up only a little.
+    async fn let_files_catch_up(&self, fetched: &[Call]) {
+        let has_caught_up = |session: &Session| {
+            let mut calls = fetched.iter();
+            let is_in_file = calls.any(|call| !session.only_for_variables.contains(call));
+            session.current || !session.rendered || !is_in_file
+        };
+        let mut changes = self.run.session.subscribe();
+        let caught_up = async { drop(changes.wait_for(has_caught_up).await) };
+        let _ = timeout(REPORT_WAIT_AFTER, caught_up).await;
+    }
 }

@@ -1,5 +1,7 @@
 //! The providers that are off by default, across changes of the configuration and restarts of the daemon.
 
+mod variables;
+
 use node_tests::providers::{all_on, allow_audiences, asking, with_variables};
 use node_tests::team;
 use serde_json::json;

@@ -4,7 +4,7 @@ use node_tests::providers::ACME_TOKEN;
 use node_tests::{restricted, sdk_pod};
 use serde_json::{Value, json};
 use testkit::pod::*;
-use testkit::{cloud, daemon, vault};
+use testkit::{api, cloud, daemon, until, until_true, vault};
 
 use crate::team;
 
@@ -33,6 +33,7 @@ fn one_pod_without_root_has_five_identities_and_googles_library_gets_a_token() {
     }
     let prelude = "cat /vault/secrets/password; echo; cat /var/run/secrets/acme/config.json; echo; cat /etc/acme.conf; echo; \
         cat $ACME_TOKEN_FILE; echo; touch $CLOUDSDK_CONFIG/log; cmp $GOOGLE_APPLICATION_CREDENTIALS $CLOUDSDK_CONFIG/federation.json; \
+        grep -qx \"gs_external_account_file = $GOOGLE_APPLICATION_CREDENTIALS\" ${BOTO_PATH##*:}; \
         echo $CLOUDSDK_CORE_PROJECT $ACME_ROLE $ACME_TOKEN_FILE; HOME=/tmp";
     let template = sdk_pod(prelude, "google aws workload")
         .azure()
@@ -104,4 +105,38 @@ fn each_example_gives_its_variables_and_its_token() {
         "acs:ram::1234567890123456:role/reader 0123-abcd http://169.254.170.23/v1/credentials"
     );
     wrong.event("must match [a-z0-9-]+");
+}
+
+#[test]
+fn a_volume_with_no_csi_driver_object_is_named_as_what_keeps_the_token_away() {
+    let team = team("unknown-driver");
+    team.account("acme", &[("acme.example/role", "reader")]);
+    let driver = "unknown.csi.example";
+    let volume = json!({"metadata": {"name": "unknown-driver"}, "spec": {
+        "capacity": {"storage": "1Mi"},
+        "accessModes": ["ReadWriteOnce"],
+        "csi": {"driver": driver, "volumeHandle": "one"},
+    }});
+    api::send("POST", "/api/v1/persistentvolumes", &volume);
+    let claim = json!({"metadata": {"name": "data"}, "spec": {
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": "1Mi"}},
+        "volumeName": "unknown-driver",
+    }});
+    team.create("persistentvolumeclaims", &claim);
+    let volumes =
+        json!({"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]});
+    let template = Template::new([idle("app")]).account("acme").spec(volumes);
+    let pod = team.pod("app", &template);
+
+    let problem = until("the API server's refusal", || {
+        let problem = api::text(&daemon::status_of(&pod)["lastProblem"]).to_owned();
+        problem.contains(driver).then_some(problem)
+    });
+    assert!(problem.contains("create a CSIDriver object"), "{problem}");
+    let object = json!({"metadata": {"name": driver}, "spec": {}});
+    api::send("POST", "/apis/storage.k8s.io/v1/csidrivers", &object);
+    until_true("the token", || {
+        pod.folder().join("acme-token.json").exists()
+    });
 }

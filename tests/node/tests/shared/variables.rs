@@ -1,5 +1,8 @@
 //! Vault secrets as variables.
 
+mod bank_vaults;
+mod starts;
+
 use std::collections::BTreeMap;
 use std::fs;
 
@@ -207,5 +210,27 @@ fn a_container_waits_for_what_cannot_be_passed_and_starts_when_it_can() {
     store("variables-faults", json!({"none": "at last"}));
     for pod in &pods[..2] {
         assert_eq!(variables(pod)["SECRET"], "at last");
+    }
+}
+
+#[test]
+fn secrets_that_would_make_a_container_unsafely_large_are_refused_beside_one_that_fits() {
+    let team = team("variables-large");
+    let value = "x".repeat(120_000);
+    store("variables-large", json!({"v": value}));
+    let [a, b, c, d] =
+        ["A", "B", "C", "D"].map(|name| (name, "vault:secret/data/variables-large#v"));
+    let pod = |name, variables: &[(&str, &str)]| {
+        team.pod(name, &asking([with_variables(idle("app"), variables)]))
+    };
+    let by_secrets = pod("secrets", &[a, b, c, d]);
+    let with_own = pod("with-own", &[a, b, c, ("OWN", &value)]);
+    let fitting = pod("fitting", &[a, b, c]);
+
+    by_secrets.event("its secrets come to over 440 KiB");
+    with_own.event("and over 440 KiB it can keep plugins from registering");
+    assert_eq!(variables(&fitting)["C"], value);
+    for refused in [by_secrets, with_own] {
+        refused.reaches("app", "waiting");
     }
 }
