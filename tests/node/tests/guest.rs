@@ -13,7 +13,6 @@ const MAIN_PORT: u16 = 7000;
 fn install(more: Value) -> Pod {
     let mut values = json!({
         "nodeSetup": {"restartCommand": "systemctl restart containerd", "purgeOnUninstall": true, "uninstallWait": "40s"},
-        "log": {"file": false},
     });
     if guest::has_selinux() {
         values["seLinuxOptions"] = json!({"type": "spc_t"});
@@ -359,6 +358,7 @@ fn k_an_uninstall_leaves_nothing() {
     until_true("the other pods to go", || {
         api::items("/api/v1/pods").iter().all(is_bookends)
     });
+    let _disturbance = node::incidents::Disturbance::loses_nri();
     must("helm uninstall bookend -n bookend --timeout 15m");
     until_true("Bookend's pods to go", || {
         api::items("/api/v1/pods").is_empty()
@@ -367,9 +367,9 @@ fn k_an_uninstall_leaves_nothing() {
         sh("cat /etc/containerd/config.toml"),
         guest::containerd_config().trim()
     );
-    // The image stays in containerd's store, until kubelet collects it.
+    // The image stays in containerd's store, until kubelet collects it. The logs stay too.
     let files = "find /etc /opt /run /var -path /var/lib/containerd -prune -o -path /var/log/pods -prune \
-                 -o -path /var/log/containers -prune -o -name '*bookend*' -print";
+                 -o -path /var/log/containers -prune -o -path /var/log/bookend -prune -o -name '*bookend*' -print";
     assert_eq!(sh(files), "");
     assert_eq!(
         sh("grep bookend /proc/1/mounts /proc/[0-9]*/comm || true"),

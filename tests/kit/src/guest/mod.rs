@@ -11,9 +11,10 @@ use std::process::{Command, Stdio};
 use anyhow::Result;
 use serde_json::{Value, json};
 
+use crate::node::incidents::Disturbance;
 use crate::node::{self, FOLDER, Service};
 use crate::pod::with;
-use crate::{api, command, image, must, run, tools, until_true};
+use crate::{api, command, daemon, image, must, run, tools, until_true};
 
 pub const ADDRESS: &str = "192.0.2.10";
 /// The variables by which `cargo xtask vm-test` tells the tests `kvm` or `tcg`, and `apparmor` or `selinux`.
@@ -127,7 +128,31 @@ pub fn start() {
     boot();
     until_true("the guest to boot", || try_sh("true").is_ok());
     provision();
+    follow_logs();
     until_true("the guest to take pods", is_schedulable);
+}
+
+/// Sends the guest's logs to where the sealed node's are, which are searched for incidents when it ends.
+fn follow_logs() {
+    fs::create_dir_all("/var/log/bookend").unwrap();
+    let journal = "journalctl -f -b -n all -o cat";
+    for (script, file) in [
+        (
+            format!("{journal} -u containerd"),
+            format!("{FOLDER}/containerd.log"),
+        ),
+        (
+            format!("{journal} -u kubelet"),
+            format!("{FOLDER}/kubelet.log"),
+        ),
+        (format!("tail -F -n +1 {}", daemon::LOG), daemon::LOG.into()),
+    ] {
+        let log = File::options().create(true).append(true).open(file);
+        let mut follow = ssh(&script);
+        follow.stdin(Stdio::null()).stderr(Stdio::null());
+        follow.stdout(log.unwrap());
+        std::thread::spawn(move || follow.status());
+    }
 }
 
 fn boot() {
@@ -222,6 +247,7 @@ fn is_schedulable() -> bool {
 pub fn reboot(meanwhile: impl FnOnce()) {
     let boot_id = || node_object()["status"]["nodeInfo"]["bootID"].clone();
     let before = boot_id();
+    let _disturbance = Disturbance::loses_nri();
     sh("systemctl stop kubelet");
     meanwhile();
     // The connection may drop before the command returns.
@@ -229,4 +255,5 @@ pub fn reboot(meanwhile: impl FnOnce()) {
     until_true("the guest to reboot", || {
         boot_id() != before && is_schedulable()
     });
+    follow_logs();
 }

@@ -124,6 +124,10 @@ fn find(journal: &str, daemon_log: &str, containerd_log: &str) -> Vec<String> {
     }
     // The gate has no log. A plugin that a test kills is closed too, but not for a deadline.
     for line in containerd_log.lines() {
+        // In a guest, systemd runs containerd.
+        if line.contains("Main process exited, code=exited, status=2") {
+            found.push(format!("containerd crashed: {line}"));
+        }
         let is_dropped = line.contains("closing plugin") && line.contains("deadline exceeded");
         if is_dropped && !is_caused(line.split('"').nth(1)) {
             found.push(format!("containerd dropped a plugin: {line}"));
