@@ -1,6 +1,7 @@
 //! Pods that are too large for NRI to tell a plugin of.
 
 use std::fs;
+use std::time::{Duration, Instant};
 
 use node_tests::{UNTIL_TOLD, needs_identity, server, stored, team, tell};
 use serde_json::{Value, json};
@@ -12,6 +13,7 @@ use testkit::pod::*;
 use testkit::{command, must, pause, until, until_true};
 
 const REGISTRATIONS: &str = "plugin \\\"10-bookend\\\" connected";
+const POLICY: &str = "/var/lib/bookend/policy.json";
 const ONE_COPY_BYTES: usize = 120_000;
 
 /// The counts of pods and containers matter here, and NRI counts stopped sandboxes too.
@@ -19,6 +21,8 @@ fn team_on_empty_node(name: &str) -> Namespace {
     until_true("earlier tests' pods to go", || {
         api::items("/api/v1/pods").is_empty()
     });
+    // With an earlier daemon's policy, a gate would refuse pods that ask for nothing.
+    let _ = fs::remove_file(POLICY);
     let team = team(name);
     let data = json!({"V": "x".repeat(ONE_COPY_BYTES)});
     team.create(
@@ -94,6 +98,10 @@ fn a_pod_that_could_crash_containerd_is_named_and_all_but_injection_goes_on() {
     Service("containerd").restart();
     let containerd = Service("containerd").pid();
     said_by_status("/gateAside", "crash/large");
+    said_by_status("/nri/detail", "could crash containerd");
+    let token = || stored(&running, "azure/token/azure-identity-token");
+    let before = token();
+    until_true("a refresh", || token() != before);
     drop(daemon);
     let daemon = Daemon::spawn(config, "bookend run");
     said_by_status("/nri/detail", "could crash containerd");
@@ -104,9 +112,6 @@ fn a_pod_that_could_crash_containerd_is_named_and_all_but_injection_goes_on() {
     let advice = daemon::node_setup("--gate").unwrap();
     assert!(advice.contains("stands aside"), "{advice}");
 
-    let token = || stored(&running, "azure/token/azure-identity-token");
-    let before = token();
-    until_true("a refresh", || token() != before);
     tell(main);
     assert_eq!(job.end(), "Succeeded");
     assert_eq!(Service("containerd").pid(), containerd);
@@ -162,18 +167,21 @@ fn a_state_that_cannot_be_sent_is_named_and_tried_ever_less_often() {
         pod.reaches("app", "running");
     }
     run_large(&team, 16, 12);
-    let failures = || containerd_logged("failed to synchronize");
+    let failures = || containerd_logged("failed to synchronize plugin: ");
     let before = failures();
     let registered_before = containerd_logged(REGISTRATIONS);
     Service("containerd").restart();
     let containerd = Service("containerd").pid();
     let daemon = Daemon::spawn(json!({}), "bookend run");
+    until_true("a second try", || failures() > before);
+    let first_seen = failures();
+    let began = Instant::now();
+    until_true("three more", || failures() >= first_seen + 3);
+    // The pauses double from half a second, less a quarter for jitter, and each follows half a second's wait.
+    assert!(began.elapsed() > Duration::from_secs(3));
     said_by_status("/nri/detail", "would fail. ");
     said_by_status("/nri/detail", "unsendable/large");
     said_by_status("/gateAside", "unsendable/large");
-    pause(5.0);
-    // With a second between tries, there would be more than this by now.
-    assert!(failures() - before <= 7, "{}", failures() - before);
     assert_eq!(containerd_logged(REGISTRATIONS), registered_before);
 
     team.delete("pods/large", Some(1));
@@ -195,7 +203,7 @@ fn the_operators_limit_refuses_a_large_container_and_no_other() {
     let config = json!({"nri": {"maxContainerSize": "440Ki"}});
     let daemon = Daemon::start(config.clone());
     until_true("the gate's policy", || {
-        let policy = fs::read_to_string("/var/lib/bookend/policy.json");
+        let policy = fs::read_to_string(POLICY);
         policy.is_ok_and(|policy| policy.contains("450560"))
     });
     drop(daemon);
