@@ -6,6 +6,8 @@ mod explain;
 mod identity;
 mod methods;
 pub(crate) mod paths;
+#[cfg(test)]
+mod records;
 mod status;
 
 /// These three still have their names, and each hands on what has moved out of it.

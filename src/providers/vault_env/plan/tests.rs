@@ -27,6 +27,14 @@ fn planned(pod: &Pod, more_config: &str) -> Plan {
     crate::providers::named(&config, "vault-env").plan_for(pod, &ServiceAccount::default())
 }
 
+#[test]
+fn the_second_releases_settings_open() {
+    let sample = include_str!("../../../../tests/state-v1/second-release/vault-env.json");
+    let plan: Plan = serde_json::from_str(sample).unwrap();
+    let settings = Settings::of(plan.grant().unwrap()).unwrap();
+    assert_eq!(settings.own_login.unwrap().role, "app");
+}
+
 fn settings(pod: &Pod) -> Settings {
     Settings::of(planned(pod, "").grant().unwrap()).unwrap()
 }
