@@ -4,7 +4,7 @@ use node_tests::providers::{asking, with_variables};
 use serde_json::json;
 use testkit::api::Pod;
 use testkit::pod::*;
-use testkit::{in_parallel, until_true, vault};
+use testkit::{command, in_parallel, run, until_true, vault};
 
 use super::{BANK_VAULTS, store, variables};
 use crate::team;
@@ -58,6 +58,12 @@ fn across_restart(pod: &Pod, name: &str, meanwhile: impl Fn(&str)) -> [String; 2
     [before, variables(pod)[name].clone()]
 }
 
+fn is_database_user(name: &str) -> bool {
+    let query = "select rolname from pg_roles";
+    let mut psql = command("psql -h 127.0.0.1 -U vault -d postgres -wAtc", &[&query]);
+    run(&mut psql).unwrap().lines().any(|user| user == name)
+}
+
 #[test]
 fn a_restart_keeps_what_is_alive_and_replaces_what_has_been_revoked() {
     let team = team("variables-revoked");
@@ -93,7 +99,8 @@ fn a_restart_keeps_what_is_alive_and_replaces_what_has_been_revoked() {
             vault::write(path, &json!({"sync": true}));
         };
         let [before, after] = across_restart(&pod, "PGUSER", revoke);
-        assert_ne!(before, after);
+        assert!(!is_database_user(&before));
+        assert!(is_database_user(&after));
         assert_eq!(pod.exec("app", "cat /vault/secrets/user").trim(), after);
     };
     let token = || {
