@@ -385,3 +385,34 @@ fn the_manual_shows_the_real_defaults() {
         bookend::config::Config::default()
     );
 }
+
+#[test]
+fn explain_warns_of_references_that_only_bank_vaults_webhook_would_replace() {
+    const REFERENCE: &str = "vault:secret/data/app#password";
+    let pod = |metadata: &str, value: &str| {
+        format!(
+            "{{apiVersion: v1, kind: Pod, metadata: {{name: p, {metadata}}}, spec: {{containers: [{{name: app, env: [{{name: A, value: '{value}'}}]}}]}}}}"
+        )
+    };
+    let secret = |value: &str| {
+        let pod = pod("", "plain");
+        format!(
+            "{pod}\n---\n{{apiVersion: v1, kind: Secret, metadata: {{name: s}}, stringData: {{k: '{value}'}}}}"
+        )
+    };
+    let asking = "annotations: {bookend.dev/vault-env: 'true'}";
+    let skipping = "labels: {security.banzaicloud.io/mutate: skip}";
+    for (input, is_warned_of) in [
+        (pod("", REFERENCE), true),
+        (pod("", "vault:8200"), false),
+        (pod(asking, REFERENCE), false),
+        (pod(skipping, REFERENCE), false),
+        (secret(REFERENCE), true),
+        (secret("vault:8200"), false),
+    ] {
+        let (code, output, errors) = bookend("explain -f -", &input);
+        assert_eq!(code, 0, "{output}{errors}");
+        let has_warning = output.contains("a reference to Vault");
+        assert_eq!(has_warning, is_warned_of, "{input}: {output}");
+    }
+}

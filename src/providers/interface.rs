@@ -12,7 +12,7 @@ use super::Trigger;
 use super::plan::{Grant, Plan};
 use crate::model::config::{Config, Namespaces};
 use crate::model::limits;
-use crate::model::object::{ObjectName, Objects};
+use crate::model::object::{Contents, ObjectName, Objects};
 use crate::model::pod::{self, Pod, ServiceAccount};
 
 /// A source of identity or secrets, with its part of the configuration.
@@ -108,6 +108,11 @@ pub(crate) trait Provider: Send + Sync {
     /// Marks on the pod that do not do what their author probably meant.
     fn warnings(&self, _pod: &Pod) -> Vec<String> {
         Vec::new()
+    }
+
+    /// What its webhook does to this Secret or ConfigMap, and a node cannot.
+    fn object_warning(&self, _name: &ObjectName, _contents: &Contents) -> Option<String> {
+        None
     }
 
     /// The audience of the tokens that it asks for, unless a ServiceAccount names another.

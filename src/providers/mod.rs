@@ -73,7 +73,10 @@ pub(crate) fn for_pod<'a>(
             .served_by
             .iter()
             .any(|name| name == provider.name());
-        provider.is_listed() || was_served || provider.is_asked_by(&unserved.pod)
+        provider.is_listed()
+            || was_served
+            || provider.is_asked_by(&unserved.pod)
+            || !provider.warnings(&unserved.pod).is_empty()
     });
     providers
 }

@@ -24,7 +24,7 @@ pub(crate) fn is_setting(name: &str) -> bool {
 
 impl Pod {
     /// In any other pod, `vault:8200` is only a value.
-    pub(super) fn may_have_references(&self) -> bool {
+    pub(crate) fn may_have_references(&self) -> bool {
         let mut keys = self.metadata.annotations.keys();
         keys.any(|key| {
             key == VAULT_ENV || key.starts_with(BANK_VAULTS) || key.starts_with(SECRETS_WEBHOOK)

@@ -25,9 +25,11 @@ use super::plan::{Grant, Plan};
 use super::vault::template;
 use super::{Description, Keys, Provider, Review, Scope, Trigger};
 use crate::model::config::Config;
-use crate::model::object::Objects;
+use crate::model::object::{Contents, ObjectKind, ObjectName, Objects};
 use crate::model::pod::references::SECRETS_WEBHOOK;
-use crate::model::pod::{BANK_VAULTS, Pod, ServiceAccount, VAULT_ENV, VAULT_ENV_SKIP};
+use crate::model::pod::{
+    BANK_VAULTS, Container, Pod, ServiceAccount, VAULT_ENV, VAULT_ENV_SKIP, is_reference,
+};
 
 const SKIP_LABELS: [&str; 2] = [
     "security.banzaicloud.io/mutate",
@@ -49,6 +51,11 @@ fn launcher_in(pod: &Pod) -> Option<&'static str> {
         mount.name == NEWER && matches!(mount.mount_path.trim_end_matches('/'), "/vault" | "/bao")
     });
     is_mounted.then_some(NEWER)
+}
+
+/// Unlike `vault:8200`, such a value can hardly be meant as it stands.
+fn is_sound_reference(name: &str, value: &str) -> bool {
+    is_reference(value) && reference::parse(name, value).is_ok()
 }
 
 pub(super) struct VaultEnv<'a>(pub &'a Config);
@@ -163,8 +170,45 @@ impl Provider for VaultEnv<'_> {
             .map(|_| format!("metadata: {{annotations: {{{VAULT_ENV}: \"true\"}}}}"))
     }
 
+    /// The webhooks serve a pod that has no annotation at all.
+    fn warnings(&self, pod: &Pod) -> Vec<String> {
+        let is_skipped = |key: &&str| {
+            let label = pod.metadata.labels.get(*key);
+            label.is_some_and(|value| value == "skip")
+        };
+        if pod.may_have_references() || SKIP_LABELS.iter().any(is_skipped) {
+            return Vec::new();
+        }
+        let warning = |container: &Container| {
+            let references = container.references();
+            let mut all = references.iter();
+            let (name, _) = all.find(|(name, value)| is_sound_reference(name, value))?;
+            Some(format!(
+                "{} would start with a reference to Vault as its {name}; to have that replaced, add the annotation {VAULT_ENV}: \"true\"",
+                container.name
+            ))
+        };
+        pod.all_containers().filter_map(warning).collect()
+    }
+
+    /// Unless their operator asks, the webhooks leave ConfigMaps alone.
+    fn object_warning(&self, name: &ObjectName, contents: &Contents) -> Option<String> {
+        let has_reference = |(key, value): (&String, &Vec<u8>)| {
+            str::from_utf8(value).is_ok_and(|value| is_sound_reference(key, value))
+        };
+        let is_rewritten = name.kind == ObjectKind::Secret && contents.iter().any(has_reference);
+        is_rewritten.then(|| {
+            format!(
+                "{name} has a reference to Vault, which Bookend replaces only in the variables of a pod that asks for that; \
+                 any other use of it needs bank-vaults' webhook"
+            )
+        })
+    }
+
     fn assume_on(&self, pod: &Pod, _: &ServiceAccount, config: &mut Config) {
-        config.vault.env.enabled = self.passes_over(pod).is_none() || launcher_in(pod).is_some();
+        config.vault.env.enabled = self.passes_over(pod).is_none()
+            || launcher_in(pod).is_some()
+            || !self.warnings(pod).is_empty();
         let annotations = annotations::Annotations::of(pod).ok();
         let named = annotations.and_then(|all| pod.annotation(&all.key("vault-addr")));
         config

@@ -82,7 +82,23 @@ fn notes(manifests: &Manifests, config: Option<&Config>) -> Vec<String> {
             .iter()
             .map(|repeated| format!("warning: {repeated}")),
     );
+    notes.extend(object_warnings(manifests));
     notes
+}
+
+fn object_warnings(manifests: &Manifests) -> Vec<String> {
+    let config = Config::default();
+    let providers = providers::every(&config);
+    let mut warnings = Vec::new();
+    for (namespace, objects) in &manifests.objects {
+        for (name, contents) in objects {
+            let found = providers
+                .iter()
+                .filter_map(|provider| provider.object_warning(name, contents));
+            warnings.extend(found.map(|why| format!("warning: in {namespace}, {why}")));
+        }
+    }
+    warnings
 }
 
 /// Explains workloads one at a time. `check` and `why` use it too.
