@@ -178,7 +178,9 @@ impl Keeper<'_> {
         let mut life = Box::pin(stored::<Life>(self.folder, record, self.report))
             .await
             .filter(|_| self.folder.path.join(&spec.file).exists());
-        let mut earliest = life.map(|life| life.not_before(Moment::now(), fastrand::f64()));
+        let max_age = self.config().tokens.max_age.0;
+        let mut earliest =
+            life.map(|life| life.not_before_within(max_age, Moment::now(), fastrand::f64()));
         let mut changes = self.config.clone();
         loop {
             if let Some(life) = life {

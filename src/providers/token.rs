@@ -84,12 +84,30 @@ impl Life {
                 .mul_f64(jitter),
         )
     }
+
+    /// The same, but spread over no more than `max_age`, within which every token is asked for again anyway.
+    pub(crate) fn not_before_within(self, max_age: Duration, now: Moment, jitter: f64) -> Moment {
+        let latest = now.plus(max_age.mul_f64(jitter));
+        self.not_before(now, jitter).min(latest)
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::model::pod::tests::from_yaml;
+
+    #[test]
+    fn a_new_daemon_spreads_overdue_tokens_over_no_more_than_their_maximum_age() {
+        let life = Life {
+            issued: Moment(0),
+            expires: Moment(3_600_000),
+        };
+        let earliest =
+            |seconds| life.not_before_within(Duration::from_secs(seconds), Moment(0), 0.5);
+        assert_eq!(earliest(10), Moment(5000));
+        assert_eq!(earliest(86_400), Moment(60_000));
+    }
 
     #[test]
     fn modes_and_owners_are_kubelets() {
