@@ -68,32 +68,25 @@ fn is_database_user(name: &str) -> bool {
 fn a_restart_keeps_what_is_alive_and_replaces_what_has_been_revoked() {
     let team = team("variables-revoked");
     vault::database();
-    store("variables-revoked", json!({"v": "plain"}));
     for role in ["kept", "revoked"] {
         let create = r#"CREATE ROLE "{{name}}" LOGIN PASSWORD '{{password}}'"#;
         let settings = json!({"db_name": "pg", "creation_statements": create, "default_ttl": "1h"});
         vault::write(&format!("database/roles/{role}"), &settings);
     }
-    let start = |name: &str, variable: &str, reference: &str| {
-        let plain = ("PLAIN", "vault:secret/data/variables-revoked#v");
-        let app = with_variables(idle("app"), &[(variable, reference), plain]);
-        let file = r#"{{ (secret "database/creds/revoked").Data.username }}"#;
-        let template = asking([app]).spec(json!({"restartPolicy": "Always"}));
-        match name {
-            "lease" => team.pod(
-                name,
-                &template.vault(&[("agent-inject-template-user", file)]),
-            ),
-            _ => team.pod(name, &template),
-        }
+    let restarting = |references: &[(&str, &str)]| {
+        let app = with_variables(idle("app"), references);
+        asking([app]).spec(json!({"restartPolicy": "Always"}))
     };
     let kept = || {
-        let pod = start("kept", "PGUSER", "vault:database/creds/kept#username");
-        let [before, after] = across_restart(&pod, "PGUSER", |_| {});
+        let template = restarting(&[("PGUSER", "vault:database/creds/kept#username")]);
+        let [before, after] = across_restart(&team.pod("kept", &template), "PGUSER", |_| {});
         assert_eq!(before, after);
     };
     let lease = || {
-        let pod = start("lease", "PGUSER", "vault:database/creds/revoked#username");
+        let file = r#"{{ (secret "database/creds/revoked").Data.username }}"#;
+        let template = restarting(&[("PGUSER", "vault:database/creds/revoked#username")])
+            .vault(&[("agent-inject-template-user", file)]);
+        let pod = team.pod("lease", &template);
         let revoke = |_: &str| {
             let path = "sys/leases/revoke-prefix/database/creds/revoked";
             vault::write(path, &json!({"sync": true}));
@@ -103,8 +96,9 @@ fn a_restart_keeps_what_is_alive_and_replaces_what_has_been_revoked() {
         assert!(is_database_user(&after));
         assert_eq!(pod.exec("app", "cat /vault/secrets/user").trim(), after);
     };
+    // It reads nothing, so no refusal of a read shows that its token is gone.
     let token = || {
-        let pod = start("token", "VAULT_TOKEN", "vault:login");
+        let pod = team.pod("token", &restarting(&[("VAULT_TOKEN", "vault:login")]));
         let revoke = |token: &str| _ = vault::write("auth/token/revoke", &json!({"token": token}));
         let [before, after] = across_restart(&pod, "VAULT_TOKEN", revoke);
         assert!(!vault::accepts_token(&before));
