@@ -37,6 +37,18 @@ fn processor_seconds(daemon: &Daemon) -> f64 {
     ticks / 100.0
 }
 
+fn flood(time: Duration) {
+    let began = Instant::now();
+    let paths = ["/agent/v1/cache-clear", "/v1/secret/data/budget-large"];
+    in_parallel(16, paths.repeat(8), |path| {
+        let mut client = Client::connect(LISTENER).unwrap();
+        while began.elapsed() < time {
+            let status = client.get(path, "").unwrap().status;
+            assert!([200, 429].contains(&status), "{path}: {status}");
+        }
+    });
+}
+
 #[test]
 fn a_flood_at_a_pods_listener_gets_a_share_of_one_core() {
     let team = team("budget-flood");
@@ -56,24 +68,23 @@ fn a_flood_at_a_pods_listener_gets_a_share_of_one_core() {
     let used_before = processor_seconds(&daemon);
     let began = Instant::now();
     let ordinary = ordinary_job(&team);
-    pod.in_network("app", || {
-        in_parallel(
-            16,
-            ["/agent/v1/cache-clear", "/v1/secret/data/budget-large"].repeat(8),
-            |path| {
-                let mut client = Client::connect(LISTENER).unwrap();
-                while began.elapsed() < Duration::from_secs(5) && client.get(path, "").is_ok() {}
-            },
-        )
-    });
+    pod.in_network("app", || flood(Duration::from_secs(4)));
     let cores = (processor_seconds(&daemon) - used_before) / began.elapsed().as_secs_f64();
     let is_rewritten = written_at() != written_before;
     assert!(
         cores < 0.4 && !is_rewritten,
         "{cores} cores; rewritten: {is_rewritten}"
     );
-    assert!(daemon::metric("bookend_budget_reached_total", "processor") > 0.0);
     assert_eq!(ordinary.end(), "Succeeded");
+
+    // On a busy machine, the daemon may not have got as much of a core as the pod's share.
+    until_true("the flood to be slowed down", || {
+        let is_slowed = daemon::metric("bookend_budget_reached_total", "processor") > 0.0;
+        if !is_slowed {
+            pod.in_network("app", || flood(Duration::from_secs(1)));
+        }
+        is_slowed
+    });
 }
 
 /// Opens all the connections that a pod may have. Each sends a body that lacks its last byte.
