@@ -152,6 +152,12 @@ pub(crate) const SECRET_BYTES: Budget<usize> = Budget {
     pod: 3 * VAULT_BYTES,
     node: 128 << 20,
 };
+/// Bytes in a pod's Vault files. They are in memory, which counts as the daemon's.
+pub(crate) const FILE_BYTES: Budget<usize> = Budget {
+    assured: 256 << 10,
+    pod: VAULT_VOLUME_BYTES,
+    node: 128 << 20,
+};
 /// The shortest time between two look-ups of one name, for the whole node.
 pub(crate) const LOOK_UP_INTERVAL: Duration = Duration::from_secs(1);
 

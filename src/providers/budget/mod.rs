@@ -45,6 +45,7 @@ struct NodeBudget {
     bodies: Arc<Stock>,
     fetched: Arc<Stock>,
     secrets: Arc<Stock>,
+    files: Arc<Stock>,
     variables: Arc<Stock>,
     /// By UID.
     pods: Mutex<HashMap<String, Weak<PodBudget>>>,
@@ -61,6 +62,7 @@ impl NodeBudget {
             bodies: Stock::new("bytes of requests and answers", limits::BODY_BYTES),
             fetched: Stock::new("bytes being fetched", limits::FETCHED_BYTES),
             secrets: Stock::new("bytes of secrets", limits::SECRET_BYTES),
+            files: Stock::new("bytes of files", limits::FILE_BYTES),
             variables: Stock::new("bytes of variables", limits::HELD_VARIABLE_BYTES),
             pods: Mutex::default(),
         }
@@ -82,6 +84,7 @@ impl NodeBudget {
             bodies: self.bodies.pool(),
             fetched: self.fetched.pool(),
             secrets: self.secrets.pool(),
+            files: self.files.pool(),
             variables: self.variables.pool(),
         });
         pods.retain(|_, budget| budget.strong_count() > 0);
@@ -101,6 +104,7 @@ pub(crate) struct PodBudget {
     pub bodies: Pool,
     pub fetched: Pool,
     pub secrets: Pool,
+    pub files: Pool,
     pub variables: Pool,
 }
 

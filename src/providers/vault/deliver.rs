@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::plan::Place;
 use super::setup::Setup;
 use super::template::{Output, Rendered};
-use super::volume::Volume;
+use super::volume::{self, Volume};
 use crate::providers::keep::{Keeper, Retry, WAITING_POD_RETRY};
 
 struct Volumes<'a> {
@@ -68,6 +68,20 @@ pub(super) fn any_is_gone(keeper: Keeper<'_>, setup: &Setup) -> bool {
         Volumes::open(keeper, setup, None)
             .is_ok_and(|volumes| places.any(|place| volumes.of(place).lacks(place)))
     })
+}
+
+/// The memory that the pod's files will take. Its volume may hold more than the output, such as old files of `writeToFile`.
+pub(super) fn bytes_needed(keeper: Keeper<'_>, setup: &Setup, output: &Output) -> usize {
+    const PAGE: usize = 4096;
+    let mut bytes = setup.token_places().len() * PAGE;
+    for rendered in &output.results {
+        if let Rendered::Done { content, extra } = rendered {
+            let all = extra.iter().map(|extra| &extra.content).chain([content]);
+            let sizes = all.map(|content| content.0.len().next_multiple_of(PAGE));
+            bytes += sizes.sum::<usize>();
+        }
+    }
+    bytes.max(volume::bytes_used(keeper.folder))
 }
 
 /// One file's failure does not keep the others from being written.

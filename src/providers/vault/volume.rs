@@ -15,6 +15,7 @@ use nix::errno::Errno;
 use nix::fcntl::{AtFlags, OFlag, openat, renameat};
 use nix::mount::{MntFlags, MsFlags};
 use nix::sys::stat::{Mode, fstatat, mkdirat};
+use nix::sys::statfs::statfs;
 use nix::unistd::{UnlinkatFlags, unlinkat};
 
 use super::plan::{Place, VOLUME};
@@ -103,6 +104,17 @@ pub fn unmount(folder: &Folder) -> io::Result<()> {
             &path,
             MntFlags::MNT_DETACH | MntFlags::UMOUNT_NOFOLLOW,
         )?)
+    })
+}
+
+/// The bytes that the pod's volume holds, whoever wrote them.
+pub(super) fn bytes_used(folder: &Folder) -> usize {
+    let Ok(found) = statfs(&folder.path.join(VOLUME)) else {
+        return 0;
+    };
+    let blocks = found.blocks().saturating_sub(found.blocks_free());
+    usize::try_from(blocks).map_or(usize::MAX, |blocks| {
+        blocks.saturating_mul(found.block_size().try_into().unwrap_or(0))
     })
 }
 

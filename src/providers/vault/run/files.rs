@@ -387,6 +387,8 @@ impl<'a> Files<'a> {
             fetched = self.fetch(client, needed).await;
         };
         Box::pin(deliver::until_volumes_exist(run.keeper, run.setup)).await?;
+        let needed = deliver::bytes_needed(run.keeper, run.setup, &output);
+        run.room_for_files.lock().resize(needed)?;
         let written = deliver::files(run.keeper, run.setup, &output, &self.token);
         if written.is_ok() || run.is_rendered() {
             commands::note_changes(run, &output)?;

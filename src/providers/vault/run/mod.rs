@@ -34,6 +34,7 @@ use super::requests::Request;
 use super::session::Session;
 use super::setup::{self, Setup};
 use super::template::Call;
+use super::volume;
 use crate::model::sandbox::Network;
 use crate::model::text;
 use crate::model::time::Moment;
@@ -86,6 +87,7 @@ pub(super) struct Run<'a> {
     session: watch::Sender<Session>,
     /// The place of the session and the view in the pod's budget.
     room: Mutex<Hold>,
+    room_for_files: Mutex<Hold>,
     troubles: Mutex<BTreeMap<Loop, String>>,
     /// Held by whoever fetches, so that a file and a variable never get two answers to one call.
     fetching: tokio::sync::Mutex<()>,
@@ -118,6 +120,7 @@ impl<'a> Run<'a> {
             connection: PodConnection::new(keeper.pod, &setup.agent, view),
             session: watch::Sender::new(session),
             room: Mutex::new(work.budget.secrets.hold()),
+            room_for_files: Mutex::new(work.budget.files.hold()),
             troubles: Mutex::default(),
             fetching: tokio::sync::Mutex::default(),
         };
@@ -127,6 +130,8 @@ impl<'a> Run<'a> {
 
     pub(super) async fn keep(&self) -> Infallible {
         let budget = self.work.budget;
+        let written_before = volume::bytes_used(self.keeper.folder);
+        self.room_for_files.lock().set(written_before);
         let mut files = Files::new(self);
         if !self.work.is_awaited && !self.is_rendered() {
             budget.metered(files.until_templates_parse()).await;

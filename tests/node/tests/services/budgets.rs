@@ -179,6 +179,38 @@ fn many_files_of_one_secret_cost_one_read_in_each_interval() {
 }
 
 #[test]
+fn the_nodes_volumes_have_a_limit_that_keeps_no_ordinary_pod_from_its_file() {
+    let team = team("budget-files");
+    agent::set_version(&team, "1");
+    let _daemon = Daemon::start(json!({}));
+    let changing = agent::reloading(&team, "", vec![idle("app")])
+        .vault(&[("agent-run-as-same-user", "false")]);
+    let hoarders: Vec<_> = (0..9)
+        .map(|n| team.pod(&format!("hoarder-{n}"), &changing))
+        .collect();
+    for pod in &hoarders {
+        pod.reaches("app", "running");
+        fs::write(pod.folder().join("vault/0/old"), vec![1; 15 << 20]).unwrap();
+    }
+    agent::set_version(&team, "2");
+    let is_refused = |pod: &Pod| {
+        api::text(&daemon::status_of(pod)["lastProblem"]).contains("134217728 bytes of files")
+    };
+    until_true("the last hoarder to be refused", || {
+        hoarders.iter().any(is_refused)
+    });
+
+    let ordinary = team.pod(
+        "ordinary",
+        &Template::new([idle("app")]).vault(&[PASSWORD_FILE]),
+    );
+    assert_eq!(secrets_file(&ordinary, "password"), PASSWORD);
+    for pod in &hoarders {
+        fs::remove_file(pod.folder().join("vault/0/old")).unwrap();
+    }
+}
+
+#[test]
 fn a_pods_signals_wait_their_turn_and_another_pods_do_not() {
     let team = team("budget-signals");
     agent::set_version(&team, "1");
