@@ -17,13 +17,16 @@ use nix::time::{ClockId, clock_gettime};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep_until};
 
 use self::pool::Stock;
 pub(crate) use self::pool::{Hold, OverBudget, Pool};
 use self::share::{Share, Source};
 use crate::model::limits;
 use crate::model::pod::Pod;
+
+/// Pauses end at multiples of this. All of a pod's connections then wake together and seldom, since waking costs time too.
+const TICK: Duration = Duration::from_millis(20);
 
 /// These are the process's memory and threads, so the process has one.
 static NODE: LazyLock<NodeBudget> = LazyLock::new(NodeBudget::new);
@@ -75,6 +78,7 @@ impl NodeBudget {
         }
         let new = Arc::new(PodBudget {
             name: pod.full_name(),
+            first_tick: Instant::now(),
             has_waited: AtomicBool::new(false),
             processor: self.processor.share(),
             rendering: self.rendering.share(),
@@ -95,6 +99,7 @@ impl NodeBudget {
 
 pub(crate) struct PodBudget {
     name: String,
+    first_tick: Instant,
     has_waited: AtomicBool,
     pub processor: Share,
     pub rendering: Share,
@@ -171,7 +176,10 @@ impl PodBudget {
             let reason = format!("it has reached its budget of {what}");
             tracing::info!(pod = self.name, reason, "slowing down the pod's work");
         }
-        Some(Box::pin(sleep(pause)))
+        let end = self.first_tick.elapsed() + pause;
+        let ticks = end.div_duration_f64(TICK).ceil();
+        let end = self.first_tick + TICK.mul_f64(ticks);
+        Some(Box::pin(sleep_until(end.max(Instant::now() + pause))))
     }
 }
 
@@ -182,8 +190,6 @@ fn thread_time() -> Duration {
 
 #[cfg(test)]
 pub(crate) mod tests {
-    use tokio::time::Instant;
-
     use super::*;
     use crate::model::pod::tests::from_yaml;
 
