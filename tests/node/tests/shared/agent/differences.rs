@@ -6,9 +6,9 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use node_tests::agent::{self, ask_listener, config_map};
 use serde_json::json;
-use testkit::api::Pod;
+use testkit::api::{Pod, text};
 use testkit::pod::*;
-use testkit::{until, until_true, vault};
+use testkit::{daemon, until, until_true, vault};
 
 use super::team;
 
@@ -145,11 +145,19 @@ fn variables_do_not_log_in_with_a_token_that_is_for_a_cloud() {
         "env": [{"name": "A", "value": "vault:secret/data/app#password"}],
         "volumeMounts": [{"name": "cloud", "mountPath": "/var/run/secrets/eks.amazonaws.com/serviceaccount"}],
     });
-    let template = Template::new([with(shell("app", "echo $A"), more)])
-        .annotate("vault.security.banzaicloud.io/vault-role", "app")
-        .spec(json!({"volumes": [{"name": "cloud", "projected": {"sources": [token]}}]}));
-    assert_eq!(
-        team.pod("app", &template).output("app").trim(),
-        vault::PASSWORD
-    );
+    let with_role = |role| {
+        let template = Template::new([with(shell("app", "echo $A"), more.clone())])
+            .annotate("vault.security.banzaicloud.io/vault-role", role)
+            .spec(json!({"volumes": [{"name": "cloud", "projected": {"sources": [token]}}]}));
+        team.pod(role, &template)
+    };
+    let for_cloud = vault::role(json!({"audience": "sts.amazonaws.com"}));
+    vault::write("auth/kubernetes/role/for-cloud", &for_cloud);
+    let needs_clouds_token = with_role("for-cloud");
+    assert_eq!(with_role("app").output("app").trim(), vault::PASSWORD);
+    until_true("the login to be denied", || {
+        let state = &needs_clouds_token.status("app")["state"];
+        assert!(state["terminated"].is_null(), "it has logged in");
+        text(&daemon::status_of(&needs_clouds_token)["lastProblem"]).contains("audience")
+    });
 }
