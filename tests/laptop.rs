@@ -153,9 +153,9 @@ fn explain_reads_the_agents_objects_if_it_is_given_them_and_says_so_if_not() {
         ),
         (with_config("contents = \"x\""), 0, "file /vault/secrets/a"),
         (
-            with_config("contents = \"x\" backup = true"),
+            with_config("contents = \"x\" sandbox_path = \"/a\""),
             1,
-            "config-init.hcl, line 2: the key \"backup\"",
+            "config-init.hcl, line 2: the key \"sandbox_path\"",
         ),
         (
             with_config("source = \"/vault/configs/bad\""),
