@@ -7,18 +7,15 @@ use std::fs;
 use std::path::Path;
 
 use serde::Deserialize;
+use serde_json::Value;
 
+use crate::clients::cri::sizes::bytes_of;
 use crate::clients::nri::split::{LARGE_POD_BYTES, NodeState, Object};
 
 /// Below containerd's `state` folder.
 const BUNDLES: &str = "io.containerd.runtime.v2.task/k8s.io";
 /// For kubelet's labels and annotations.
 const UNSEEN_CONTAINER_BYTES: usize = 2 << 10;
-
-#[derive(Deserialize)]
-struct Spec {
-    annotations: Annotations,
-}
 
 #[derive(Deserialize)]
 struct Annotations {
@@ -39,7 +36,8 @@ pub(super) fn measure(runtime_state: &Path) -> NodeState {
     let bundles = fs::read_dir(runtime_state.join(BUNDLES));
     for bundle in bundles.into_iter().flatten().flatten() {
         let json = fs::read_to_string(bundle.path().join("config.json")).unwrap_or_default();
-        let Ok(Spec { annotations }) = serde_json::from_str(&json) else {
+        let spec: Value = serde_json::from_str(&json).unwrap_or_default();
+        let Ok(annotations) = Annotations::deserialize(&spec["annotations"]) else {
             continue;
         };
         let object = |bytes| Object {
@@ -51,7 +49,7 @@ pub(super) fn measure(runtime_state: &Path) -> NodeState {
             // A pod's own annotations are not in its spec.
             state.pods.push(object(LARGE_POD_BYTES));
         } else {
-            let bytes = json.len() + UNSEEN_CONTAINER_BYTES;
+            let bytes = bytes_of(&spec) + UNSEEN_CONTAINER_BYTES;
             state.containers.push(object(bytes));
         }
     }
@@ -74,7 +72,7 @@ mod tests {
                 "io.kubernetes.cri.sandbox-namespace": "team",
                 "io.kubernetes.cri.sandbox-name": "app",
             });
-            json!({"process": {"env": ["x".repeat(500_000)]}, "annotations": annotations})
+            json!({"process": {"env": ["\"".repeat(500_000)]}, "annotations": annotations})
         };
         for (id, text) in [
             ("a", spec("sandbox").to_string()),

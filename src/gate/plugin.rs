@@ -10,7 +10,7 @@ use super::settings::{Cache, in_background, within};
 use crate::admission::given::SEEN;
 use crate::admission::hold;
 use crate::admission::policy::Policy;
-use crate::clients::nri::split::{self, NodeState};
+use crate::clients::nri::split::NodeState;
 use crate::clients::nri::{self, Adjustment, Container, Event, Sandbox};
 use crate::sidecars::start::hook;
 
@@ -41,18 +41,11 @@ impl nri::Plugin for Gate {
     const VALIDATES: bool = true;
 
     async fn expected_state(&self, version: &str, timeout: Duration) -> Result<NodeState, String> {
-        let registration = self.registration.clone();
-        let owned_version = version.to_owned();
-        let expected = match within(timeout / 2, move || registration.begin(&owned_version)).await {
-            Some(expected) => expected,
-            None if split::splits(version) => Err("the node was not measured in time".into()),
-            // The oldest runtime does not crash over the state, and does not start if a plugin declines.
-            None => Ok(NodeState::default()),
-        };
+        let expected = self.registration.begin(version, timeout).await;
         if expected.is_err() {
             // containerd kills a gate that it has started and that declines. Its supervisor tries again.
             let mut has_supervisor = self.has_supervisor.subscribe();
-            let _ = tokio::time::timeout(timeout / 4, has_supervisor.wait_for(|has| *has)).await;
+            let _ = tokio::time::timeout(timeout / 5, has_supervisor.wait_for(|has| *has)).await;
         }
         expected
     }

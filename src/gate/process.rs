@@ -109,10 +109,7 @@ fn new_gate(files: &GateFolder, containerd: i32) -> Gate {
         settings: Cache::follow(files.clone()),
         off_switch: files.off_switch(),
         registered: Default::default(),
-        registration: Registration {
-            files: files.clone(),
-            containerd,
-        },
+        registration: Registration::new(files.clone(), containerd),
         has_supervisor: Default::default(),
     }
 }

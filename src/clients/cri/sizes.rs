@@ -6,9 +6,11 @@ use anyhow::Result;
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
 
-use super::wire::{self, ContainerState};
+use super::wire::{self, ContainerState, SandboxState};
 use super::{Cri, TIMEOUT};
-use crate::clients::nri::split::{Forecast, NodeState, Object};
+use crate::clients::nri::split::{Forecast, NodeState, Object, splits};
+use crate::host::gate_folder::GateFolder;
+use crate::model::status::GateState;
 
 /// What NRI tells of a pod or a container besides what is counted here: ids, names, resources and times.
 const OTHER_FIELDS_BYTES: usize = 2 << 10;
@@ -27,7 +29,7 @@ fn bytes_of_entries(entries: &[Vec<u8>]) -> usize {
 }
 
 /// No less than the same data takes as protobuf, which has numbers where this counts keys.
-fn bytes_of(value: &Value) -> usize {
+pub(crate) fn bytes_of(value: &Value) -> usize {
     let content = match value {
         Value::String(text) => text.len(),
         Value::Array(items) => items.iter().map(bytes_of).sum(),
@@ -47,7 +49,13 @@ impl Cri {
     ) -> Result<(NodeState, Forecast)> {
         let (_name, version) = self.version().await?;
         let state = self.measure(sizes).await?;
-        let forecast = state.forecast(&version);
+        let has_gate = GateFolder::on_node().state() != GateState::Absent;
+        let forecast = match state.forecast(&version) {
+            Forecast::Succeeds if has_gate && splits(&version) && state.would_put_gate_aside() => {
+                Forecast::GateStandsAside
+            }
+            forecast => forecast,
+        };
         Ok((state, forecast))
     }
 
@@ -56,13 +64,13 @@ impl Cri {
         let unmeasured = ids.into_iter().filter(|id| !sizes.0.contains_key(id));
         self.measure_each(unmeasured.collect(), sizes).await?;
         // That may have taken a while, so the answer is of a second list.
-        let (sandboxes, containers) = tokio::try_join!(self.sandboxes(), self.live_containers())?;
+        let (mut state, containers) = tokio::try_join!(self.sandboxes(), self.live_containers())?;
         let ids = containers.iter().map(|container| container.id.clone());
         let unmeasured = ids.filter(|id| !sizes.0.contains_key(id));
         self.measure_each(unmeasured.collect(), sizes).await?;
 
         let measured = containers.into_iter().filter_map(|container| {
-            let sandbox = sandboxes.iter().find(|pod| pod.id == container.sandbox_id);
+            let sandbox = state.pods.iter().find(|pod| pod.id == container.sandbox_id);
             Some(Object {
                 bytes: *sizes.0.get(&container.id)?,
                 pod: sandbox.map(|pod| pod.pod.clone()).unwrap_or_default(),
@@ -72,14 +80,11 @@ impl Cri {
         let containers: Vec<_> = measured.collect();
         let live = containers.iter();
         sizes.0 = live.map(|each| (each.id.clone(), each.bytes)).collect();
-        Ok(NodeState {
-            pods: sandboxes,
-            containers,
-            may_lack_pods: false,
-        })
+        state.containers = containers;
+        Ok(state)
     }
 
-    async fn sandboxes(&self) -> Result<Vec<Object>> {
+    async fn sandboxes(&self) -> Result<NodeState> {
         let list: wire::ListWholeSandboxesResponse = self
             .ask("/runtime.v1.RuntimeService/ListPodSandbox", ())
             .await?;
@@ -90,7 +95,12 @@ impl Cri {
                 + bytes_of_entries(&sandbox.labels)
                 + bytes_of_entries(&sandbox.annotations),
         };
-        Ok(list.items.into_iter().map(object).collect())
+        let is_stopped = |sandbox: &&wire::WholeSandbox| sandbox.state() != SandboxState::Ready;
+        Ok(NodeState {
+            stopped_pods: list.items.iter().filter(is_stopped).count(),
+            pods: list.items.into_iter().map(object).collect(),
+            ..NodeState::default()
+        })
     }
 
     /// NRI leaves out the others.

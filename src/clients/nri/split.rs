@@ -37,6 +37,8 @@ pub struct NodeState {
     pub(crate) containers: Vec<Object>,
     /// The runtime may have more pods than these.
     pub(crate) may_lack_pods: bool,
+    /// So many of the pods do not run. CRI lists one whose state is unknown as such a pod, and NRI leaves it out.
+    pub(crate) stopped_pods: usize,
 }
 
 /// A number of pods and of containers.
@@ -50,6 +52,8 @@ pub(crate) struct Part {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum Forecast {
     Succeeds,
+    /// The daemon's would succeed. The gate sees less of the node, and could not rule a crash out.
+    GateStandsAside,
     /// In more than half of the orders. Another try may be lucky.
     MostlyFails,
     Fails,
@@ -58,13 +62,16 @@ pub(crate) enum Forecast {
 
 impl Forecast {
     pub(crate) fn is_worth_trying(self) -> bool {
-        matches!(self, Self::Succeeds | Self::MostlyFails)
+        !matches!(self, Self::Fails | Self::MayCrash)
     }
 
     /// What stands in the way of the next registration, and what to do.
     pub(crate) fn problem(self, state: &NodeState) -> Option<String> {
         let outcome = match self {
             Self::Succeeds => return None,
+            Self::GateStandsAside => {
+                "is too close to a crash for the gate, which would stand aside"
+            }
             Self::MostlyFails => "would fail more often than not",
             Self::Fails => "would fail",
             Self::MayCrash => "could crash containerd",
@@ -79,6 +86,11 @@ pub(crate) fn splits(version: &str) -> bool {
 }
 
 impl Part {
+    const EVERYTHING: Self = Self {
+        pods: usize::MAX,
+        containers: usize::MAX,
+    };
+
     fn count(self) -> usize {
         self.pods + self.containers
     }
@@ -218,10 +230,32 @@ impl NodeState {
 
     /// Whether the runtime could panic before it has sent the plugin anything.
     pub(crate) fn may_crash_at_once(&self) -> bool {
-        self.may_crash_after(Part {
-            pods: usize::MAX,
-            containers: usize::MAX,
-        })
+        let mut pods = sizes(&self.pods);
+        if self.running_pods() < FEWEST_OF_EACH {
+            // The runtime may have too few, whichever of the stopped ones it counts.
+            pods.sort_unstable_by(|a, b| b.cmp(a));
+            pods.truncate(FEWEST_OF_EACH - 1);
+        }
+        let with_few_pods = Unsent {
+            pods: &pods,
+            containers: &sizes(&self.containers),
+            may_lack_pods: self.may_lack_pods,
+        };
+        self.may_crash_after(Part::EVERYTHING) || with_few_pods.may_crash(Part::EVERYTHING)
+    }
+
+    fn running_pods(&self) -> usize {
+        self.pods.len().saturating_sub(self.stopped_pods)
+    }
+
+    /// Whether a gate would decline. It sees only the pods that run, and not their sizes.
+    pub(crate) fn would_put_gate_aside(&self) -> bool {
+        let as_seen = Unsent {
+            pods: &vec![LARGE_POD_BYTES; self.running_pods()],
+            containers: &sizes(&self.containers),
+            may_lack_pods: true,
+        };
+        as_seen.may_crash(Part::EVERYTHING)
     }
 
     /// Whether the runtime could panic over this rest of the state, after it has sent a part of this size.

@@ -294,7 +294,7 @@ async fn a_registration_is_broken_off_before_a_part_that_could_crash_the_runtime
         let state = NodeState {
             pods: objects("p", 4 + pods_left, 1000),
             containers: [objects("c", 6, 1000), objects("large", 6, 960_000)].concat(),
-            may_lack_pods: false,
+            ..NodeState::default()
         };
         let plugin = Recorder(RefCell::default(), state);
         let mut session = session(&plugin);

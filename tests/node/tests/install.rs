@@ -313,6 +313,11 @@ fn e_the_chart_installs_upgrades_under_load_and_uninstalls_while_crashing() {
     let log = must("kubectl -n bookend logs job/bookend-check-config");
     assert!(log.contains("vault.renderInterval"), "{log}");
     assert!(!must("kubectl -n bookend get configmap bookend -o yaml").contains("moons"));
+    // The API server has not let the check go to a node that is down.
+    let check = must("kubectl -n bookend get pods -l job-name=bookend-check-config -o json");
+    assert!(
+        check.contains("node.kubernetes.io/unreachable") && !check.contains("tolerationSeconds")
+    );
 
     let job = Template::new([
         sidecar("azwi-proxy", "--on exit:2"),

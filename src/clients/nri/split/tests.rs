@@ -22,7 +22,7 @@ fn state(pods: &[(usize, usize)], containers: &[(usize, usize)]) -> NodeState {
     NodeState {
         pods: objects("pod", pods),
         containers: objects("container", containers),
-        may_lack_pods: false,
+        ..NodeState::default()
     }
 }
 
@@ -59,6 +59,22 @@ fn the_forecast_follows_the_sizes_and_the_runtimes_version() {
     }
     let huge = state(&[(1, SMALL)], &[(50, 1_400_000)]);
     assert_eq!(huge.forecast("1.7.24~ds1"), Forecast::Fails);
+}
+
+#[test]
+fn a_stopped_pod_may_not_be_one_of_the_four_that_rule_a_crash_out() {
+    let mut state = state(&[(4, SMALL)], &[(2, SMALL), (6, 960_000)]);
+    assert!(!state.may_crash_at_once());
+    state.stopped_pods = 1;
+    assert!(state.may_crash_at_once());
+}
+
+#[test]
+fn the_gates_caution_is_foreseen_and_never_meets_containers_of_the_safe_size() {
+    let close = state(&[(3, SMALL)], &[(2, 1_230_000)]);
+    assert_eq!(close.forecast("v2.3.4"), Forecast::Succeeds);
+    assert!(close.would_put_gate_aside());
+    assert!(!state(&[(3, SMALL)], &[(30, SAFE_CONTAINER_BYTES)]).would_put_gate_aside());
 }
 
 #[test]
