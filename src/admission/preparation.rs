@@ -209,7 +209,7 @@ impl Preparation {
     fn has_to_ask(&self, question: &Question, now: Moment) -> bool {
         let needs_answer = match self.at_start(&question.container) {
             Some(AtStart::Always) => true,
-            Some(AtStart::WithReferences) => !question.references.is_empty(),
+            Some(AtStart::WithReferences) => question.may_need_secrets(),
             None => false,
         };
         needs_answer && self.answer_to(question, now).is_none()

@@ -65,6 +65,12 @@ impl Question {
         found.map(|(_, value)| value.as_str())
     }
 
+    /// Whether it has a reference, or names secrets of which it wants every key.
+    pub(crate) fn may_need_secrets(&self) -> bool {
+        let mut settings = self.settings.iter();
+        !self.references.is_empty() || settings.any(|(name, _)| name.ends_with("_FROM_PATH"))
+    }
+
     pub(crate) fn size(&self) -> usize {
         size_of_variables(&self.references) + size_of_variables(&self.settings)
     }

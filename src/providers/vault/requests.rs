@@ -27,8 +27,18 @@ pub(crate) struct Occasion {
     /// When it was first asked about. There is a request for it again for as long as it waits.
     pub asked: Moment,
     pub is_restart: bool,
+    /// The last answer for it was a failure.
+    pub is_retry: bool,
     /// What Vault has said since then is current. At zero, all that the session holds is.
     pub current_since: Moment,
+}
+
+impl Occasion {
+    /// Whether to keep what Vault last gave or confirmed at that moment, even if it is worn. A start may fail for ever,
+    /// and would otherwise take one new lease after another.
+    pub(crate) fn keeps_worn(&self, confirmed: Moment) -> bool {
+        self.is_retry && confirmed >= self.asked
+    }
 }
 
 pub(crate) struct Reply {

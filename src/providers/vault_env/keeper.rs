@@ -184,7 +184,8 @@ impl Answerer<'_> {
         let answer = self.waiting.lock().last_values(container, Moment::now());
         if answer.is_some() {
             let pod = self.work.keeper.pod.full_name();
-            let reason = "Vault has not answered, and kubelet would not try this restart again";
+            let reason =
+                "Vault has not given new values, and kubelet would not try this restart again";
             tracing::warn!(pod, container, reason, "giving it its last run's values");
         }
         self.publish(container, answer);

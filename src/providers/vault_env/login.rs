@@ -32,10 +32,12 @@ pub(super) fn is_namespace_left_to_containers(
     Ok(named.unwrap_or(&config.vault_namespace).is_empty())
 }
 
-/// The namespace that these containers' specs name, if they do. The pod has one login, so they have to agree.
+/// The namespace that these containers' specs name, if they do. The pod has one login, so they have to agree. If `starts`
+/// leave it open, it is the one that `likely_starts` name. Those may have no references, so they are free to differ.
 pub(super) fn namespace_of_containers(
     annotations: Annotations<'_>,
     starts: &[Question],
+    likely_starts: &[Question],
 ) -> Result<Option<String>, String> {
     let variable = namespace_variable(annotations.is_for_bao);
     let mut named = BTreeSet::new();
@@ -46,6 +48,13 @@ pub(super) fn namespace_of_containers(
             // Only its creation shows the value.
             None if container.is_some_and(|container| container.sets(variable)) => {}
             None => _ = named.insert(None),
+        }
+    }
+    if named.is_empty() {
+        let likely = likely_starts.iter();
+        let likely: BTreeSet<_> = likely.filter_map(|start| start.setting(variable)).collect();
+        if let Some(only) = likely.first().filter(|_| likely.len() == 1) {
+            named.insert(Some(checked(variable, only)?));
         }
     }
     if named.len() > 1 {

@@ -61,8 +61,9 @@ impl Settings {
     /// As with the webhook, an image cannot ask for secrets by itself. It may be a third party's sidecar.
     pub(super) fn serves(&self, container: &Container, question: &Question) -> bool {
         let mut references = question.references.iter();
+        let asks = !question.references.is_empty() || self.own_paths(question).is_some();
         references.any(|(name, _)| container.sets(name))
-            || !self.without_env_from.contains(&container.name)
+            || (asks && !self.without_env_from.contains(&container.name))
             || self.has_paths_for(container)
     }
 
@@ -79,10 +80,15 @@ impl Settings {
         }
     }
 
+    /// The variable by which this start asks for whole secrets, and its value.
+    fn own_paths<'q>(&self, question: &'q Question) -> Option<(&'static str, &'q str)> {
+        let mut names = self.path_variables().iter();
+        names.find_map(|name| Some((*name, question.setting(name)?)))
+    }
+
     /// The secrets of which this start gets every key. The pod's annotation wins over the container's variable.
     pub(super) fn paths_for(&self, question: &Question) -> Result<Vec<Call>, String> {
-        let mut names = self.path_variables().iter();
-        let own = names.find_map(|name| Some((name, question.setting(name)?)));
+        let own = self.own_paths(question);
         match own.filter(|_| self.from_paths.is_empty()) {
             Some((name, list)) => read_paths(name, checked(name, list)?),
             None => Ok(self.from_paths.clone()),
@@ -95,7 +101,7 @@ impl Settings {
         match self.open_namespace.as_ref().zip(question.setting(variable)) {
             Some((of_login, own)) if of_login.trim_matches('/') != own.trim_matches('/') => {
                 Err(format!(
-                    "its {variable} is not the namespace of the pod's login; write the value in its env, or in the pod's annotation"
+                    "its {variable} is not the namespace of the pod's login; write the same value in the env of each container, or in the pod's annotation"
                 ))
             }
             _ => Ok(()),
@@ -104,12 +110,7 @@ impl Settings {
 
     /// The container's first start as far as its spec tells of it, if that has anything to fetch.
     pub(super) fn first_start(&self, container: &Container) -> Option<Question> {
-        let known = container
-            .env
-            .iter()
-            .filter(|variable| !is_expanded_by_kubelet(&variable.value))
-            .map(|variable| (variable.name.clone(), variable.value.clone()));
-        let question = Question::about(&container.name, 0, known);
+        let question = question_in_spec(container);
         (!question.references.is_empty() || self.has_paths_for(container)).then_some(question)
     }
 
@@ -158,7 +159,7 @@ pub(super) fn plan(pod: &Pod, config: &Config) -> Result<Plan, String> {
         ..Settings::default()
     };
     let starts = first_starts(&settings, &containers)?;
-    let login = settle_login(&mut settings, annotations, &starts, config)?;
+    let login = settle_login(&mut settings, annotations, &starts, &containers, config)?;
 
     grant.serve(pod, VAULT_ENV_SKIP, |container| {
         settings.injection(container, &login)
@@ -195,6 +196,25 @@ fn without_env_from(pod: &Pod, containers: &[&Container]) -> Vec<String> {
     plain.map(|container| container.name.clone()).collect()
 }
 
+fn question_in_spec(container: &Container) -> Question {
+    let known = container
+        .env
+        .iter()
+        .filter(|variable| !is_expanded_by_kubelet(&variable.value))
+        .map(|variable| (variable.name.clone(), variable.value.clone()));
+    Question::about(&container.name, 0, known)
+}
+
+/// The starts that may turn out to have references: of the containers with `envFrom`, or else of all. A sidecar's own
+/// namespace must not become that of an app which has its references in `envFrom`.
+fn likely_starts(containers: &[&Container]) -> Vec<Question> {
+    let has_env_from = |container: &Container| !container.env_from.is_empty();
+    let has_any = containers.iter().copied().any(has_env_from);
+    let all = containers.iter().copied();
+    let likely = all.filter(|container| !has_any || has_env_from(container));
+    likely.map(question_in_spec).collect()
+}
+
 /// It fails for a mistake in one of them.
 fn first_starts(settings: &Settings, containers: &[&Container]) -> Result<Vec<Question>, String> {
     let starts: Vec<_> = containers
@@ -216,6 +236,7 @@ fn settle_login(
     settings: &mut Settings,
     annotations: Annotations<'_>,
     starts: &[Question],
+    containers: &[&Container],
     whole: &Config,
 ) -> Result<Secrets, String> {
     let config = &whole.vault;
@@ -223,7 +244,7 @@ fn settle_login(
     let kept_fresh = files.as_ref().filter(|secrets| !secrets.once);
     let is_open = login::is_namespace_left_to_containers(annotations, config)?;
     let namespace = match is_open {
-        true => login::namespace_of_containers(annotations, starts)?,
+        true => login::namespace_of_containers(annotations, starts, &likely_starts(containers))?,
         false => None,
     };
     settings.own_login = login::own_login(annotations, kept_fresh, namespace.as_deref(), config)?;

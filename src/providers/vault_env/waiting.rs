@@ -138,6 +138,7 @@ impl<'a> Waiting<'a> {
             occasion: Occasion {
                 asked: now,
                 is_restart: question.restart_count > 0,
+                is_retry: false,
                 current_since,
             },
             // Before any answer that only has to be kept current.
@@ -220,6 +221,7 @@ impl<'a> Waiting<'a> {
                 let half_life = until.since(now) / 2;
                 start.due = now.plus(half_life.clamp(SHORTEST_REFRESH, LONGEST_REFRESH));
                 start.good_since.get_or_insert(now);
+                start.occasion.is_retry = false;
                 start.backoff.reset();
                 self.troubles.remove(&question.container);
                 Some(Answer {
@@ -232,6 +234,7 @@ impl<'a> Waiting<'a> {
                 let start = self.start_mut(question)?;
                 start.due = now.plus(start.backoff.delay());
                 start.good_since = None;
+                start.occasion.is_retry = true;
                 start.value_bytes = 0;
                 // To hold less never fails.
                 let _ = self.charge();

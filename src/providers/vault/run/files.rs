@@ -28,7 +28,7 @@ use crate::providers::vault::template::{Bytes, Call, Job, Output, Rendered, Verb
 /// The pause after a template has overrun a limit. It will again, and each try costs the node.
 const AFTER_OVERRUN: Duration = Duration::from_secs(300);
 /// How often a token may be given up on suspicion alone.
-const RELOGIN_INTERVAL: Duration = Duration::from_secs(600);
+pub(super) const RELOGIN_INTERVAL: Duration = Duration::from_secs(600);
 /// Only a few, since each answer may be as large as the limit on all of them.
 const FETCHES_AT_ONCE: usize = 4;
 
@@ -43,7 +43,7 @@ pub(super) struct Files<'a> {
     /// The limit that its templates went over, and when they may run again.
     overrun: Option<(String, Moment)>,
     /// When a token was last given up on suspicion alone.
-    last_relogin: Moment,
+    pub last_relogin: Moment,
 }
 
 impl<'a> Files<'a> {

@@ -4,13 +4,13 @@ use std::convert::Infallible;
 
 use anyhow::{Context, Result};
 use futures_util::future::join_all;
-use reqwest::Method;
+use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
 
 use super::{Loop, Run};
 use crate::model::time::Moment;
 use crate::providers::keep::WAITING_POD_RETRY;
-use crate::providers::vault::failure::denial;
+use crate::providers::vault::failure::{Failure, denial};
 use crate::providers::vault::lease::Lease;
 use crate::providers::vault::retry::Retries;
 use crate::providers::vault::session::{Held, Session};
@@ -81,7 +81,12 @@ async fn renew_all(run: &Run<'_>, token: &str, retries: &mut Retries) -> Result<
 }
 
 /// Asks Vault about these calls' leases, for a container that starts. Each that will not do is marked for replacement.
-pub(super) async fn confirm(run: &Run<'_>, token: &str, calls: &[Call]) -> Result<()> {
+pub(super) async fn confirm(
+    run: &Run<'_>,
+    token: &str,
+    calls: &[Call],
+    is_retry: bool,
+) -> Result<()> {
     let began = Moment::now();
     let all: Vec<_> = run
         .session
@@ -95,7 +100,10 @@ pub(super) async fn confirm(run: &Run<'_>, token: &str, calls: &[Call]) -> Resul
     run.update(|session| {
         for (due, result) in all.iter().zip(results) {
             if let Some(held) = due.still_in(session) {
-                held.lease = after_confirmation(due.lease, &result, began);
+                held.lease = match is_retry {
+                    true => after_confirmation_for_retry(due.lease, &result, began),
+                    false => after_confirmation(due.lease, &result, began),
+                };
             }
         }
     })
@@ -126,6 +134,16 @@ fn after_confirmation(old: Lease, result: &Result<Lease>, began: Moment) -> Leas
         Ok(new) => *new,
         Err(error) if denial(error).is_some() => old.to_replace(began),
         Err(_) => old,
+    }
+}
+
+/// A start that has failed may do so for ever. So its lease is not replaced for being worn, nor because the pod may not ask
+/// about it.
+fn after_confirmation_for_retry(old: Lease, result: &Result<Lease>, began: Moment) -> Lease {
+    match result {
+        Ok(new) => *new,
+        Err(error) if Failure::of(error) == Failure::Denied(StatusCode::FORBIDDEN) => old,
+        Err(_) => after_confirmation(old, result, began),
     }
 }
 
@@ -194,6 +212,21 @@ mod tests {
         ] {
             let lease = after_confirmation(granted(70), &result, now);
             assert_eq!(lease.renew && now < lease.due, is_kept, "{result:?}");
+        }
+    }
+
+    #[test]
+    fn a_retry_replaces_only_a_lease_that_is_gone() {
+        let now = Moment(1_000_000);
+        let worn = Lease::granted(now, 70, 100, false);
+        for (result, want) in [
+            (Ok(worn), worn),
+            (Err(Denied::for_test(403, None)), worn),
+            (Err(Denied::for_test(503, None)), worn),
+            (Err(Denied::for_test(400, None)), worn.to_replace(now)),
+        ] {
+            let got = after_confirmation_for_retry(worn, &result, now);
+            assert_eq!(got, want, "{result:?}");
         }
     }
 }

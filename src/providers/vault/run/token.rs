@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use reqwest::Method;
 use serde_json::{Value, json};
 
+use super::files::RELOGIN_INTERVAL;
 use super::leases::{self, renewed};
 use super::{Loop, Run, login};
 use crate::model::time::Moment;
@@ -86,18 +87,53 @@ async fn renew(run: &Run<'_>, token: &str, lease: Lease, retries: &mut Retries) 
     }
 }
 
-/// Has the token replaced if a container that starts now should not get it, or a lease that ends with it. Says whether so.
-pub(super) async fn give_up_if_unfit(run: &Run<'_>, token: &str) -> Result<bool> {
-    let is_worn = is_better_replaced(&run.session.borrow(), Moment::now());
-    if !is_worn && !is_revoked(run, token).await? {
-        return Ok(false);
+/// What Vault says of a token.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Standing {
+    Good,
+    /// It may neither look itself up nor renew itself. Older servers do not say "invalid token", and a sound token may lack
+    /// those rights.
+    Suspect,
+    Revoked,
+}
+
+/// Why a container that starts should not get a token, or a lease that ends with it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Flaw {
+    Worn,
+    Suspect,
+    Revoked,
+}
+
+/// `last_relogin` is when a token was last given up on suspicion alone.
+pub(super) fn flaw(
+    session: &Session,
+    standing: Standing,
+    last_relogin: Moment,
+    now: Moment,
+) -> Option<Flaw> {
+    let lease = session.login.as_ref().map(|login| login.lease);
+    let is_given_up = lease.is_some_and(|lease| !lease.renew && lease.due <= now);
+    let may_log_in_again = now.since(last_relogin) > RELOGIN_INTERVAL;
+    match standing {
+        Standing::Revoked => Some(Flaw::Revoked),
+        Standing::Suspect if may_log_in_again || is_given_up => Some(Flaw::Suspect),
+        _ => is_better_replaced(session, now).then_some(Flaw::Worn),
     }
+}
+
+/// Has the token replaced. It stays in use until there is a new one.
+pub(super) fn give_up(run: &Run<'_>, token: &str) -> Result<()> {
     run.update(|session| {
         if let Some(login) = session.login.as_mut().filter(|login| login.token == token) {
             login.lease = login.lease.to_replace(Moment::now());
         }
-    })?;
-    Ok(true)
+    })
+}
+
+/// Whether a start gets the old token after all, when the login for a new one has failed.
+pub(super) fn stands_in(session: &Session, token: &str, flaw: Flaw, now: Moment) -> bool {
+    flaw == Flaw::Worn && session.working_token(now) == Some(token)
 }
 
 /// A new login ends the renewal of every lease, and running containers may depend on those.
@@ -108,17 +144,18 @@ fn is_better_replaced(session: &Session, now: Moment) -> bool {
 }
 
 /// While Vault is away, the token counts as good.
-async fn is_revoked(run: &Run<'_>, token: &str) -> Result<bool> {
+pub(super) async fn standing(run: &Run<'_>, token: &str) -> Result<Standing> {
     let client = run.client()?;
     let lookup = client.send(Method::GET, "auth/token/lookup-self", Some(token), None);
-    Ok(match lookup.await.map_err(|error| Failure::of(&error)) {
-        Err(Failure::InvalidToken) => true,
-        // Older servers do not say "invalid token", and a sound token may lack the right to look itself up.
-        Err(Failure::Denied(_)) => {
-            let renewal = client.put("auth/token/renew-self", Some(token), json!({}));
-            renewal.await.is_err_and(|error| denial(&error).is_some())
-        }
-        _ => false,
+    let mut failure = lookup.await.err().map(|error| Failure::of(&error));
+    if matches!(failure, Some(Failure::Denied(_))) {
+        let renewal = client.put("auth/token/renew-self", Some(token), json!({}));
+        failure = renewal.await.err().map(|error| Failure::of(&error));
+    }
+    Ok(match failure {
+        Some(Failure::InvalidToken) => Standing::Revoked,
+        Some(Failure::Denied(_)) => Standing::Suspect,
+        _ => Standing::Good,
     })
 }
 
@@ -178,6 +215,52 @@ mod tests {
             };
             let got = is_better_replaced(&session, now);
             assert_eq!(got, want, "{of_token:?} {of_secret:?}");
+        }
+    }
+
+    const NOW: Moment = Moment(1_000_000);
+
+    fn session_with(lease: Lease) -> Session {
+        Session {
+            login: Some(Login {
+                token: "t".into(),
+                lease,
+            }),
+            ..Session::default()
+        }
+    }
+
+    #[test]
+    fn suspicion_alone_seldom_replaces_a_token_and_a_revocation_always_does() {
+        let new = Lease::granted(NOW, 100, 100, true);
+        let worn = Lease::granted(NOW, 70, 100, false);
+        let given_up = new.to_replace(NOW);
+        let lately = Moment(NOW.0 - 10_000);
+        for (lease, standing, last_relogin, want) in [
+            (new, Standing::Good, Moment(0), None),
+            (new, Standing::Suspect, Moment(0), Some(Flaw::Suspect)),
+            (new, Standing::Suspect, lately, None),
+            (given_up, Standing::Suspect, lately, Some(Flaw::Suspect)),
+            (new, Standing::Revoked, lately, Some(Flaw::Revoked)),
+            (worn, Standing::Revoked, lately, Some(Flaw::Revoked)),
+            (worn, Standing::Good, lately, Some(Flaw::Worn)),
+        ] {
+            let got = flaw(&session_with(lease), standing, last_relogin, NOW);
+            assert_eq!(got, want, "{lease:?} {standing:?} {last_relogin:?}");
+        }
+    }
+
+    #[test]
+    fn only_a_worn_token_that_has_not_ended_stands_in_for_a_new_one() {
+        for (seconds_left, flaw, want) in [
+            (70, Flaw::Worn, true),
+            (0, Flaw::Worn, false),
+            (70, Flaw::Suspect, false),
+            (70, Flaw::Revoked, false),
+        ] {
+            let lease = Lease::granted(NOW, seconds_left, 100, false).to_replace(NOW);
+            let got = stands_in(&session_with(lease), "t", flaw, NOW);
+            assert_eq!(got, want, "{seconds_left} {flaw:?}");
         }
     }
 }

@@ -12,10 +12,11 @@ use tokio::time::timeout;
 
 use self::need::{Known, Need};
 use super::files::Files;
+use super::token::Flaw;
 use super::{Loop, REPORT_WAIT_AFTER, Run, leases, token};
 use crate::model::limits;
 use crate::model::time::Moment;
-use crate::providers::vault::failure::denial;
+use crate::providers::vault::failure::{Failure, denial};
 use crate::providers::vault::requests::{Reply, Request, Unanswered};
 use crate::providers::vault::session::Session;
 use crate::providers::vault::template::Call;
@@ -158,17 +159,39 @@ impl<'a> Replier<'a> {
 
     async fn live_token(&mut self, request: &Request) -> Result<String> {
         let run = self.run;
-        let mut token = token_besides(run, "").await?;
+        let token = token_besides(run, "").await?;
         let is_confirmed = self.token_confirmed >= request.occasion.current_since;
         if is_confirmed || !depends_on_token(&run.session.borrow(), request) {
             return Ok(token);
         }
         let began = Moment::now();
-        if token::give_up_if_unfit(run, &token).await? {
-            token = token_besides(run, &token).await?;
+        let Some(flaw) = self.flaw_of(&token, request).await? else {
+            self.token_confirmed = began;
+            return Ok(token);
+        };
+        if flaw == Flaw::Suspect {
+            self.fetcher.last_relogin = began;
         }
-        self.token_confirmed = began;
-        Ok(token)
+        token::give_up(run, &token)?;
+        match token_besides(run, &token).await {
+            Ok(new) => {
+                self.token_confirmed = began;
+                Ok(new)
+            }
+            Err(error) => {
+                let has_login_failed = run.troubles.lock().contains_key(&Loop::Token);
+                let will_do = token::stands_in(&run.session.borrow(), &token, flaw, Moment::now());
+                (has_login_failed && will_do).then_some(token).ok_or(error)
+            }
+        }
+    }
+
+    async fn flaw_of(&self, token: &str, request: &Request) -> Result<Option<Flaw>> {
+        let standing = token::standing(self.run, token).await?;
+        let session = self.run.session.borrow();
+        let flaw = token::flaw(&session, standing, self.fetcher.last_relogin, Moment::now());
+        let keeps_worn = request.occasion.keeps_worn(self.token_confirmed);
+        Ok(flaw.filter(|flaw| *flaw != Flaw::Worn || !keeps_worn))
     }
 
     fn note_calls(&self, request: &Request) -> Result<()> {
@@ -219,7 +242,7 @@ impl<'a> Replier<'a> {
             return Ok(());
         }
         let began = Moment::now();
-        leases::confirm(self.run, token, &calls).await?;
+        leases::confirm(self.run, token, &calls, request.occasion.is_retry).await?;
         self.confirmed
             .extend(calls.into_iter().map(|call| (call, began)));
         Ok(())
@@ -251,6 +274,10 @@ impl<'a> Replier<'a> {
                 .unwrap_or(Moment::NEVER),
         };
         for (call, error) in failures {
+            let held = session.held.iter().find(|held| held.call == call);
+            if held.is_some_and(|held| need::stands_in(held, &Failure::of(&error), Moment::now())) {
+                continue;
+            }
             let unanswered = Unanswered {
                 why: session.redact(&format!("{error:#}")),
                 is_missing: denial(&error) == Some(StatusCode::NOT_FOUND),

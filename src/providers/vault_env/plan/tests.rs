@@ -380,3 +380,47 @@ fn a_setting_of_the_launcher_that_has_no_effect_is_warned_of() {
         assert!(text::matches(want, &got), "{annotations} {variable}: {got}");
     }
 }
+
+#[test]
+fn a_containers_namespace_counts_though_its_spec_shows_no_reference() {
+    const TEAM: &str = "env: [{name: VAULT_NAMESPACE, value: team}]";
+    const OTHER: &str = "env: [{name: VAULT_NAMESPACE, value: other}]";
+    const ENV_FROM: &str = "envFrom: [{secretRef: {name: s}}]";
+    let with_reference = format!("env: [{REFERENCE}]");
+    let annotations = format!("{ASKS}, {VAULT_ENV_SKIP}: skipped");
+    for (of_app, of_sidecar, want) in [
+        (TEAM, "", "team"),
+        (TEAM, TEAM, "team"),
+        (&format!("{TEAM}, {ENV_FROM}"), OTHER, "team"),
+        (TEAM, OTHER, ""),
+        (ENV_FROM, OTHER, ""),
+        (&with_reference, OTHER, ""),
+    ] {
+        let spec = format!(
+            "containers: [{{name: app, {of_app}}}, {{name: sidecar, {of_sidecar}}}, {{name: skipped, {OTHER}}}]"
+        );
+        let settings = settings(&pod(&annotations, &spec));
+        let created = start("app", &[("A", "vault:a#k"), ("VAULT_NAMESPACE", "team")]);
+        assert_eq!(settings.check_namespace(&created).is_ok(), want == "team");
+        assert_eq!(settings.own_login.unwrap().target.namespace, want, "{spec}");
+    }
+}
+
+#[test]
+fn paths_from_an_object_are_served_and_those_of_a_sidecars_image_are_not() {
+    const ENV_FROM: &str = "envFrom: [{secretRef: {name: s}}]";
+    for (of_app, variable, want_asked, want_served) in [
+        (ENV_FROM, "VAULT_ENV_FROM_PATH", true, true),
+        (ENV_FROM, "VAULT_FROM_PATH", true, true),
+        (ENV_FROM, "BAO_FROM_PATH", true, false),
+        (ENV_FROM, "VAULT_NAMESPACE", false, false),
+        ("", "VAULT_ENV_FROM_PATH", true, false),
+    ] {
+        let spec = format!("containers: [{{name: app, {of_app}}}, {{name: other}}]");
+        let pod = pod(ASKS, &spec);
+        let created = start("app", &[(variable, "a")]);
+        assert_eq!(created.may_need_secrets(), want_asked, "{variable}");
+        let is_served = settings(&pod).serves(&pod.spec.containers[0], &created);
+        assert_eq!(is_served, want_served, "{of_app} {variable}");
+    }
+}

@@ -159,3 +159,15 @@ fn only_a_restart_with_one_try_gets_its_last_values_while_vault_gives_none() {
         assert_eq!([starts_at(at(51)), starts_at(at(52))], [want, false]);
     }
 }
+
+#[test]
+fn only_the_try_after_a_failure_is_a_retry() {
+    let pod = pod();
+    let mut waiting = Waiting::new(&pod, budget().variables.hold(), at(0));
+    let restart = question("a", 1);
+    waiting.ask(restart.clone(), at(0));
+    assert!(!answer_next(&mut waiting, at(0)).is_retry);
+    waiting.settle(&restart, Err("no such key".into()), at(10));
+    assert!(answer_next(&mut waiting, at(20)).is_retry);
+    assert!(!answer_next(&mut waiting, at(30)).is_retry);
+}

@@ -1,6 +1,7 @@
 //! What has to be done before a container that starts can have an answer that the session holds. Pure.
 
 use crate::model::time::Moment;
+use crate::providers::vault::failure::Failure;
 use crate::providers::vault::requests::Occasion;
 use crate::providers::vault::session::Held;
 use crate::providers::vault::template::Verb;
@@ -26,18 +27,17 @@ impl Known<'_> {
         let lease = self.held.lease;
         let has_lease = self.held.depends_on_token();
         let is_write = self.held.call.verb != Verb::Read;
-        let is_due = lease.due <= now && !lease.can_renew(now);
         if is_write && !has_lease {
             return self.need_of_write(occasion, now);
         }
-        if is_due {
+        if is_due_for_replacement(self.held, now) {
             return Need::Fetch;
         }
         if self.confirmed >= occasion.current_since {
             return Need::Nothing;
         }
         // A running container may have the same lease, so one that can be renewed is kept for as long as it can.
-        if has_lease && (lease.renew || !lease.is_worn(now)) {
+        if has_lease && (lease.renew || !self.is_too_worn(occasion, now)) {
             Need::Confirmation
         } else {
             Need::Fetch
@@ -51,12 +51,31 @@ impl Known<'_> {
         // To repeat a write that a file shows, such as the issue of a certificate, would change that file.
         let is_repeated = occasion.is_restart && !self.is_in_file;
         let is_wanted = !is_for_this_start && (is_repeated || lease.due <= now);
-        if is_wanted || lease.is_worn(now) {
+        if is_wanted || self.is_too_worn(occasion, now) {
             Need::Fetch
         } else {
             Need::Nothing
         }
     }
+
+    fn is_too_worn(&self, occasion: Occasion, now: Moment) -> bool {
+        let lease = self.held.lease;
+        let is_kept = occasion.keeps_worn(self.confirmed) && now < lease.due;
+        lease.is_worn(now) && !is_kept
+    }
+}
+
+/// A lease that is known to be revoked is due too.
+fn is_due_for_replacement(held: &Held, now: Moment) -> bool {
+    held.lease.due <= now && !held.lease.can_renew(now)
+}
+
+/// Whether a start gets this answer after all, when the fetch of a new one has failed in this way.
+pub(super) fn stands_in(held: &Held, failure: &Failure, now: Moment) -> bool {
+    *failure == Failure::Temporary
+        && held.depends_on_token()
+        && !is_due_for_replacement(held, now)
+        && !held.lease.has_ended(now)
 }
 
 #[cfg(test)]
@@ -95,6 +114,7 @@ mod tests {
         let occasion = Occasion {
             asked: ASKED,
             is_restart,
+            is_retry: false,
             current_since: ASKED,
         };
         let known = Known {
@@ -128,6 +148,52 @@ mod tests {
             let held = held(Verb::Read, answer, lease);
             let got = [Moment(0), ASKED].map(|confirmed| need(&held, confirmed, false, false));
             assert_eq!(got, [want_if_old, want_if_recent], "{answer} {lease:?}");
+        }
+    }
+
+    #[test]
+    fn a_start_that_goes_on_failing_keeps_its_own_lease_until_that_is_due() {
+        let worn = lease(Some(50), false);
+        let due = worn.to_replace(NOW);
+        let retry = Occasion {
+            asked: ASKED,
+            is_restart: true,
+            is_retry: true,
+            current_since: NOW,
+        };
+        for (verb, answer, lease, confirmed, want) in [
+            (Verb::Read, LEASED, worn, ASKED, Need::Confirmation),
+            (Verb::Read, LEASED, worn, Moment(0), Need::Fetch),
+            (Verb::Read, LEASED, due, ASKED, Need::Fetch),
+            (Verb::Write, "{}", worn, ASKED, Need::Nothing),
+            (Verb::Write, "{}", due, ASKED, Need::Fetch),
+        ] {
+            let known = Known {
+                held: &held(verb, answer, lease),
+                confirmed,
+                is_in_file: false,
+            };
+            assert_eq!(
+                known.need(retry, NOW),
+                want,
+                "{answer} {lease:?} {confirmed:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_lease_that_is_only_worn_stands_in_while_vault_is_away() {
+        let worn = lease(Some(50), false);
+        let denied = Failure::Denied(reqwest::StatusCode::FORBIDDEN);
+        for (answer, lease, failure, want) in [
+            (LEASED, worn, Failure::Temporary, true),
+            (LEASED, worn, denied, false),
+            (LEASED, worn.to_replace(NOW), Failure::Temporary, false),
+            (LEASED, lease(Some(0), false), Failure::Temporary, false),
+            ("{}", lease(None, false), Failure::Temporary, false),
+        ] {
+            let got = stands_in(&held(Verb::Read, answer, lease), &failure, NOW);
+            assert_eq!(got, want, "{answer} {lease:?} {failure:?}");
         }
     }
 
