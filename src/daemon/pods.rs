@@ -18,6 +18,7 @@ use crate::model::pod::{ContainerStatus, Pod};
 use crate::model::sandbox::Network;
 use crate::model::time::Moment;
 use crate::providers;
+use crate::sidecars::reading::{LastReading, Reading};
 
 /// The pod, as the API server last showed it or as the state folder has it.
 #[derive(Clone, Default)]
@@ -138,11 +139,17 @@ pub(super) struct Entry {
     /// The ids of containers that NRI says have stopped. CRI may not agree yet.
     pub exiting: Mutex<Vec<String>>,
     pub has_task: AtomicBool,
+    pub last_reading: LastReading,
 }
 
 impl Entry {
     pub(super) fn pod(&self) -> Option<Arc<Pod>> {
         self.object.borrow().pod.clone()
+    }
+
+    /// The pod, with its containers' roles and its wait.
+    pub(super) fn reading(&self, config: &Arc<Config>) -> Arc<Reading> {
+        self.last_reading.of(self.pod().unwrap_or_default(), config)
     }
 
     /// `namespace/name`, for the log.

@@ -22,10 +22,11 @@ use crate::host::store::Folder;
 use crate::model::config::Mode;
 use crate::model::pod::Pod;
 use crate::model::time::Moment;
-use crate::sidecars::classify::{Roles, classify};
+use crate::sidecars::classify::Roles;
 use crate::sidecars::decide::{
     Target, Verdict, code_is_moot, decide, ended_by_itself_after, never,
 };
+use crate::sidecars::reading::Reading;
 use crate::sidecars::stop::{Outcome, stop};
 
 pub(super) struct Stopper<'a> {
@@ -121,11 +122,11 @@ impl<'a> Stopper<'a> {
     async fn look(&mut self) -> Result<Finding> {
         let exiting = std::mem::take(&mut *self.entry.exiting.lock());
         let config = self.config.borrow().clone();
-        let pod = self.entry.pod().unwrap_or_default();
-        let roles = classify(&pod, &config.sidecars);
+        let reading = self.entry.reading(&config);
+        let Reading { pod, roles, .. } = &*reading;
         self.attempts.end_pauses(Moment::now());
-        self.report_mistakes(&roles);
-        if let Some(why) = never(&pod, &roles) {
+        self.report_mistakes(roles);
+        if let Some(why) = never(pod, roles) {
             return Ok(Finding::at_rest(why));
         }
         if config.mode == Mode::Drain && !self.folder.exists() {
@@ -133,29 +134,29 @@ impl<'a> Stopper<'a> {
                 "Bookend is draining, and takes no new pods",
             ));
         }
-        let code_is_irrelevant = |name: &str| code_is_moot(&pod, &roles, name);
+        let code_is_irrelevant = |name: &str| code_is_moot(pod, roles, name);
         let runs = self
             .exits
             .observe(self.cri, &self.entry.uid, &exiting, code_is_irrelevant)
             .await?;
 
         // That may have taken long, so the pod is looked at again.
-        let pod = self.entry.pod().unwrap_or_default();
-        let roles = classify(&pod, &config.sidecars);
+        let reading = self.entry.reading(&config);
+        let Reading { pod, roles, .. } = &*reading;
         let only_observes = config.mode_in(&pod.metadata.namespace) == Mode::Observe;
         let mut set_aside = self.attempts.set_aside();
         if only_observes {
-            self.report_late_ends(&pod, &runs);
+            self.report_late_ends(pod, &runs);
             set_aside.extend(self.observed.iter().cloned());
         }
-        Ok(match decide(&pod, &roles, &runs, &set_aside) {
+        Ok(match decide(pod, roles, &runs, &set_aside) {
             Verdict::Wait(why) => Finding::at_rest(format!("waiting: {why}")),
             Verdict::Done if set_aside.is_empty() => Finding::at_rest("all have ended"),
             Verdict::Done if only_observes => {
                 Finding::at_rest("would have been stopped, but for mode: observe")
             }
             Verdict::Done => Finding::at_rest("some cannot be stopped; see the last problem"),
-            Verdict::Stop(targets) => self.act_on(targets, &pod, &roles, only_observes),
+            Verdict::Stop(targets) => self.act_on(targets, pod, roles, only_observes),
         })
     }
 

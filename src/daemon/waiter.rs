@@ -18,7 +18,7 @@ use crate::model::pod::Pod;
 use crate::providers::Services;
 use crate::sidecars::decide::restarts;
 use crate::sidecars::start::hook::Record;
-use crate::sidecars::start::plan::{Plan, Wait, plan};
+use crate::sidecars::start::plan::{Plan, Wait};
 use crate::sidecars::start::probe::Allowance;
 use crate::sidecars::start::probes::Probes;
 use crate::sidecars::start::progress::{Evidence, Progress, assess};
@@ -63,8 +63,7 @@ pub(super) async fn run(
     let record = Record::load(folder);
     loop {
         let config = configs.borrow_and_update().clone();
-        let pod = entry.pod().unwrap_or_default();
-        if record.is_some() || plan(&pod, &config.sidecars).is_some() {
+        if record.is_some() || entry.reading(&config).plan.is_some() {
             break;
         }
         publish(entry, Start::Free, None);
@@ -132,7 +131,7 @@ impl Waiter<'_> {
         }
     }
 
-    async fn look(&mut self, config: &Config) -> Result<Next> {
+    async fn look(&mut self, config: &Arc<Config>) -> Result<Next> {
         if self
             .record
             .as_ref()
@@ -140,16 +139,18 @@ impl Waiter<'_> {
         {
             return Ok(self.set_free("the wait for the sidecars is over", Next::Never));
         }
-        let pod = self.entry.pod().unwrap_or_default();
-        let Plan { wait, mistakes } = plan(&pod, &config.sidecars).unwrap_or(Plan {
+        let reading = self.entry.reading(config);
+        let pod = &reading.pod;
+        let turned_off = Plan {
             wait: Err("it has been turned off".into()),
             mistakes: Vec::new(),
-        });
+        };
+        let Plan { wait, mistakes } = reading.plan.as_ref().unwrap_or(&turned_off);
         self.report_mistakes(mistakes);
         match (wait, &self.record) {
             (Err(why), None) => Ok(self.set_free(&format!("no wait: {why}"), Next::AtAnEvent)),
             (Err(why), Some(record)) => {
-                self.release(record.mains.clone(), config, "cancelled", &why)
+                self.release(record.mains.clone(), config, "cancelled", why)
             }
             (Ok(wait), None) if config.mode_in(&pod.metadata.namespace) == Mode::Observe => {
                 Ok(self.observe(wait))
@@ -157,7 +158,7 @@ impl Waiter<'_> {
             (Ok(_), None) if config.mode == Mode::Drain && !self.folder.exists() => {
                 Ok(self.set_free("no wait: Bookend is draining", Next::AtAnEvent))
             }
-            (Ok(wait), _) => self.follow(&pod, &wait, config).await,
+            (Ok(wait), _) => self.follow(pod, wait, config).await,
         }
     }
 
@@ -167,7 +168,7 @@ impl Waiter<'_> {
     }
 
     /// Sends no probe, since `observe` mode touches no pod.
-    fn observe(&self, wait: Wait) -> Next {
+    fn observe(&self, wait: &Wait) -> Next {
         let conditions = wait
             .sidecars
             .iter()
@@ -177,7 +178,7 @@ impl Waiter<'_> {
             reason += &format!("; by a refusal, because {why}");
         }
         let status = format!("would wait, but for mode: observe: {reason}");
-        let mains = wait.mains;
+        let mains = wait.mains.clone();
         publish(self.entry, Start::Observed { mains, reason }, Some(status));
         Next::AtAnEvent
     }
@@ -323,7 +324,7 @@ impl Waiter<'_> {
             .retain(|id| runs.runs.values().any(|run| run.id == *id));
     }
 
-    fn report_mistakes(&mut self, mistakes: Vec<String>) {
+    fn report_mistakes(&mut self, mistakes: &[String]) {
         for reason in mistakes.iter().filter(|new| !self.mistakes.contains(new)) {
             tracing::warn!(
                 pod = self.entry.name(),
@@ -332,7 +333,7 @@ impl Waiter<'_> {
             );
             self.entry.set_problem(reason);
         }
-        self.mistakes = mistakes;
+        self.mistakes = mistakes.to_vec();
     }
 
     fn namespace(&self) -> String {

@@ -6,7 +6,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::pod::{Grpc, HttpGet, Probe, TcpSocket};
-use super::{limits, text, yaml};
+use super::yaml::annotation;
+use super::{limits, text};
 
 const FORMS: &str = "tcp:5432, http:8080/ready, grpc:9000 or {exec: {command: [/ready]}}";
 
@@ -27,10 +28,10 @@ impl FromStr for Check {
         if let Some(probe) = from_address(written.trim()) {
             return Ok(Self(probe));
         }
-        let documents = yaml::read(written.as_bytes()).map_err(|_| not_a_check())?;
-        match documents.as_slice() {
-            [document] if document.value.is_object() => from_object(&document.value),
-            _ => Err(not_a_check()),
+        match annotation::read(written) {
+            Ok(object) if object.is_object() => from_object(&object),
+            Ok(_) | Err(annotation::Error::Malformed) => Err(not_a_check()),
+            Err(over_limit) => Err(over_limit.to_string()),
         }
     }
 }
@@ -144,6 +145,10 @@ mod tests {
             ("grpc://example.com:9000", "is not a check"),
             ("{tcpsocket: {port: 80}}", "exactly one of"),
             ("{exec: {command: /ready}}", "exec.command"),
+            (
+                "{a: &a [x], exec: {command: *a}}",
+                "aliases are not allowed",
+            ),
             (&"a".repeat(3000), "2048 bytes"),
         ] {
             let error = written.parse::<Check>().unwrap_err();

@@ -133,11 +133,17 @@ impl<'a> Reader<'a> {
     }
 
     fn value<T>(&mut self, key: &str, read: impl Fn(&str) -> Result<T, String>) -> Option<T> {
-        let value = self
-            .pod
-            .annotation(key)
-            .filter(|value| !value.trim().is_empty())?;
-        read(value)
+        let value = self.pod.annotation(key)?;
+        // The pod's value is read for each of its sidecars.
+        let found = if value.len() > limits::VALUE_BYTES {
+            let limit = limits::VALUE_BYTES;
+            Err(format!("it is longer than {limit} bytes, the limit"))
+        } else if value.trim().is_empty() {
+            return None;
+        } else {
+            read(value)
+        };
+        found
             .map_err(|why| self.mistake(format!("{key}: {why}"), true))
             .ok()
     }

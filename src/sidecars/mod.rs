@@ -13,6 +13,8 @@ pub(crate) mod hanging;
 mod hook;
 #[cfg(node)]
 pub mod process;
+#[cfg(node)]
+pub(crate) mod reading;
 pub(crate) mod start;
 #[cfg(node)]
 pub mod stop;

@@ -1,38 +1,58 @@
 //! What the daemon keeps of a pod, and the little that it reads from a container's command line.
 
-use std::sync::LazyLock;
-
-use regex_lite::Regex;
-
 use super::references::is_setting;
 use super::{Container, KRUISE_SIDECAR, Pod, Resources, is_reference};
 
 const SHELLS: [&str; 4] = ["sh", "bash", "ash", "dash"];
 
-/// Options that make a log shipper or an agent end by itself: the usual spelling, and a pattern for all the others.
-static OPTIONS_TO_EXIT: LazyLock<Vec<(&str, Regex)>> = LazyLock::new(|| {
-    let options = [
-        (
-            "exit_on_eof=on",
-            r#"(?i)exit_on_eof["']?[\s=:]+["']?(on|true|yes|1)\b"#,
-        ),
-        (
-            "exit_after_oneshot=on",
-            r#"(?i)exit_after_oneshot["']?[\s=:]+["']?(on|true|yes|1)\b"#,
-        ),
-        (
-            "-exit-after-auth",
-            r#"(?i)-exit-after-auth(=(true|t|1))?($|[\s;&"'])"#,
-        ),
-    ];
-    let compile = |(option, pattern)| {
-        (
-            option,
-            Regex::new(pattern).expect("the patterns are covered by a test"),
-        )
-    };
-    options.into_iter().map(compile).collect()
-});
+/// An option that makes a log shipper or an agent end by itself.
+struct OptionToExit {
+    usual_spelling: &'static str,
+    name: &'static str,
+    /// Given what follows the name, in lower case.
+    is_on: fn(&str) -> bool,
+}
+
+const OPTIONS_TO_EXIT: [OptionToExit; 3] = [
+    OptionToExit {
+        usual_spelling: "exit_on_eof=on",
+        name: "exit_on_eof",
+        is_on: is_property_on,
+    },
+    OptionToExit {
+        usual_spelling: "exit_after_oneshot=on",
+        name: "exit_after_oneshot",
+        is_on: is_property_on,
+    },
+    OptionToExit {
+        usual_spelling: "-exit-after-auth",
+        name: "-exit-after-auth",
+        is_on: is_flag_on,
+    },
+];
+
+/// As Fluent Bit's properties are written, on a command line or in a configuration.
+fn is_property_on(rest: &str) -> bool {
+    let value = rest.trim_start_matches(|c: char| c.is_whitespace() || "\"'=:".contains(c));
+    let ends_word = |rest: &str| !rest.starts_with(|c: char| c.is_alphanumeric() || c == '_');
+    let mut spellings = ["on", "true", "yes", "1"].into_iter();
+    value.len() < rest.len() && spellings.any(|on| value.strip_prefix(on).is_some_and(ends_word))
+}
+
+/// As Go's flags are written, perhaps inside a script.
+fn is_flag_on(rest: &str) -> bool {
+    let is_end = |c: char| c.is_whitespace() || ";&\"'".contains(c);
+    let ends_word = |rest: &str| rest.chars().next().is_none_or(is_end);
+    let mut spellings = ["", "=true", "=t", "=1"].into_iter();
+    spellings.any(|on| rest.strip_prefix(on).is_some_and(ends_word))
+}
+
+impl OptionToExit {
+    /// This runs on all of a pod's arguments at each change of its status, and a regular expression is too slow for that.
+    fn is_in(&self, lower_case: &str) -> bool {
+        lower_case.split(self.name).skip(1).any(self.is_on)
+    }
+}
 
 impl Pod {
     /// Drops what the daemon has no use for, and above all arguments and variables' values, which may be secrets.
@@ -89,13 +109,11 @@ impl Container {
     /// The option in its command line that tells it to end when its work is done, if it has one.
     pub(crate) fn option_to_exit(&self) -> Option<&'static str> {
         let mut words = self.command.iter().chain(&self.args);
-        words
-            .find_map(|word| {
-                OPTIONS_TO_EXIT
-                    .iter()
-                    .find(|(_, pattern)| pattern.is_match(word))
-            })
-            .map(|(option, _)| *option)
+        words.find_map(|word| {
+            let word = word.to_ascii_lowercase();
+            let option = OPTIONS_TO_EXIT.iter().find(|option| option.is_in(&word))?;
+            Some(option.usual_spelling)
+        })
     }
 }
 

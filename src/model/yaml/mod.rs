@@ -1,5 +1,6 @@
 //! Reads people's YAML and JSON into JSON values that remember their lines, for messages.
 
+pub(crate) mod annotation;
 pub(crate) mod dump;
 mod node;
 

@@ -225,6 +225,11 @@ fn a_mistake_is_named_and_stops_nothing_that_it_should_not() {
             "bookend.dev/stop-delay.bb names no container",
         ),
         ("stop-sidecars: never", "off", "neither true nor false"),
+        (
+            &format!("stop-delay: '{}'", "1s".repeat(2000)),
+            "off",
+            "longer than 2048 bytes",
+        ),
         ("exit-code: zero", "off", "neither keep nor neutral"),
     ] {
         let roles = roles(&own(annotation), "a + b + istio-proxy", "");
