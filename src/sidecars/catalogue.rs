@@ -38,6 +38,18 @@ impl Entry {
             })
     }
 
+    /// Whether the container runs this entry's program, and not some other that its image holds or that is mounted.
+    fn is_run_by(&self, container: &Container) -> bool {
+        let Some(program) = container.program() else {
+            return true;
+        };
+        let image_name = repository(&container.image).rsplit('/').next();
+        let mut usual_names = image_name.into_iter().chain([self.name.as_str()]);
+        let mut patterns = self.programs.iter();
+        usual_names.any(|name| name.replace('_', "-") == program.replace('_', "-"))
+            || patterns.any(|pattern| text::matches(pattern, program))
+    }
+
     fn matches_name(&self, pod: &Pod, container: &str) -> bool {
         let patterns = if self.containers.is_empty() {
             std::slice::from_ref(&self.name)
@@ -95,7 +107,7 @@ pub(crate) fn recognise<'a>(
             Sign::Name => entries.find(|entry| entry.matches_name(pod, &container.name)),
             _ => entries.find(|entry| entry.matches_image(&container.image)),
         }?;
-        let is_in_doubt = entry.may_be_main || (sign == Sign::Image && container.runs_shell());
+        let is_in_doubt = entry.may_be_main || (sign == Sign::Image && !entry.is_run_by(container));
         let has_second_sign = container.name.contains("sidecar");
         Some((
             entry,
@@ -111,6 +123,16 @@ pub(crate) fn recognise<'a>(
         in_doubt @ Some((_, Sign::Inconclusive)) => known_by(Sign::Image).or(in_doubt),
         certain => certain,
     }
+}
+
+/// The entry for a container that is known to be a sidecar, as long as it is the entry's program.
+pub(crate) fn of_sidecar<'a>(
+    operator: &'a [Entry],
+    pod: &Pod,
+    sidecar: &Container,
+) -> Option<&'a Entry> {
+    let (entry, sign) = recognise(operator, pod, sidecar)?;
+    (sign == Sign::Name || entry.is_run_by(sidecar)).then_some(entry)
 }
 
 /// The entry for a container, unless the catalogue is in doubt about it.

@@ -187,7 +187,15 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn manner(&mut self, name: &str, entry: Option<&Entry>, config: &config::Sidecars) -> Manner {
+    /// The catalogue may doubt that the container is a sidecar. Once that is settled, its order and its times hold.
+    fn manner(
+        &mut self,
+        sidecar: &Container,
+        known: Option<(&Entry, Sign)>,
+        config: &config::Sidecars,
+    ) -> Manner {
+        let name = &sidecar.name;
+        let entry = known.map(|(entry, _)| entry);
         Manner {
             order: entry.and_then(|entry| entry.order).unwrap_or(DEFAULT_ORDER),
             delay: self
@@ -197,7 +205,8 @@ impl<'a> Reader<'a> {
             timeout: self
                 .value_for(TIMEOUT, name, wait)
                 .or(entry.and_then(|e| e.timeout).map(|span| span.0)),
-            exits_zero: entry.is_some_and(|entry| entry.exits_zero),
+            exits_zero: known
+                .is_some_and(|(entry, sign)| entry.exits_zero && sign != Sign::Inconclusive),
             exit_code: self
                 .value_for(EXIT_CODE, name, exit_code)
                 .unwrap_or(config.exit_code),
@@ -316,7 +325,7 @@ pub fn classify(pod: &Pod, config: &config::Sidecars) -> Roles {
         } else {
             (Kind::Main, UNMARKED.into())
         };
-        let manner = (kind == Kind::Sidecar).then(|| reader.manner(name, entry, config));
+        let manner = (kind == Kind::Sidecar).then(|| reader.manner(container, known, config));
         roles.members.push(Member {
             name: name.into(),
             kind,

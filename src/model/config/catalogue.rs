@@ -43,6 +43,8 @@ pub struct Entry {
     pub containers: Vec<String>,
     /// Patterns for the end of an image's name, without its tag. They match under any name, and with no marker.
     pub images: Vec<String>,
+    /// Patterns for the file name of the image's own program, besides `name` and the last part of the image's name.
+    pub programs: Vec<String>,
     /// The program could be a pod's own work. Its container counts as a sidecar only if its name says so.
     pub may_be_main: bool,
     /// `KEY` or `KEY=VALUE`, of a label or an annotation. If there are any, the pod must have one of them.

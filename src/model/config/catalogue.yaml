@@ -16,8 +16,8 @@
 - {name: fluent-bit, containers: [fluent-bit, fluentbit], order: 20, delay: 5s, exitsZero: true}
 - {name: otc-container, markers: [sidecar.opentelemetry.io/injected], order: 30}
 - {name: opentelemetry-auto-instrumentation, markers: [instrumentation.opentelemetry.io/inject-go], order: 20}
-- {name: jaeger-agent, images: [jaegertracing/jaeger-agent], order: 20, exitsZero: true}
-- {name: xray-daemon, images: [aws-xray-daemon], order: 20, exitsZero: true}
+- {name: jaeger-agent, images: [jaegertracing/jaeger-agent], programs: [agent-linux], order: 20, exitsZero: true}
+- {name: xray-daemon, images: [aws-xray-daemon], programs: [xray], order: 20, exitsZero: true}
 - {name: datadog-agent-injected, order: 20}
 
 - {name: oauth2-proxy, images: [oauth2-proxy/oauth2-proxy], exitsZero: true}
@@ -57,6 +57,7 @@
   containers: [envoy]
   markers: [appmesh.k8s.aws/sidecarInjectorWebhook=enabled]
   images: [aws-appmesh-envoy]
+  programs: [agent, envoy, envoy-wrapper]
   order: 90
   timeout: 30s
   exitsZero: true

@@ -2,8 +2,12 @@
 
 use super::references::is_setting;
 use super::{Container, KRUISE_SIDECAR, Pod, Resources, is_reference};
+use crate::model::text;
 
-const SHELLS: [&str; 4] = ["sh", "bash", "ash", "dash"];
+/// Programs that run others. Any other word as a first argument is taken for a subcommand.
+const LAUNCHERS: [&str; 9] = [
+    "sh", "bash", "ash", "dash", "busybox", "env", "perl", "python", "python3",
+];
 
 /// An option that makes a log shipper or an agent end by itself.
 struct OptionToExit {
@@ -79,8 +83,9 @@ impl Pod {
 
 impl Container {
     fn slim(&mut self, keeps_references: bool) {
+        let program = self.program().map(|name| text::clip(name, 100));
         self.args = Vec::from_iter(self.option_to_exit().map(String::from));
-        self.command = Vec::from_iter(self.runs_shell().then(|| "sh".into()));
+        self.command = Vec::from_iter(program);
         self.resources = Resources::default();
         // Of these two, it matters only whether they are there.
         self.liveness_probe = self.liveness_probe.take().map(|_| Box::default());
@@ -97,13 +102,21 @@ impl Container {
         }
     }
 
-    /// Whether its command is a shell, so that its image says nothing of what it does.
-    pub(crate) fn runs_shell(&self) -> bool {
-        let program = self
-            .command
-            .first()
-            .and_then(|path| path.rsplit('/').next());
-        program.is_some_and(|program| SHELLS.contains(&program))
+    /// The file name of the program that the spec has it run. `None` where that is left to the image.
+    ///
+    /// In an image with no entry point, the first argument is the program. So one that looks like a program counts too.
+    pub(crate) fn program(&self) -> Option<&str> {
+        fn file_name(path: &str) -> &str {
+            let path = path.split_whitespace().next().unwrap_or_default();
+            path.rsplit('/').next().unwrap_or_default()
+        }
+        if let Some(command) = self.command.first() {
+            return Some(file_name(command));
+        }
+        let first = self.args.first()?;
+        let is_path =
+            first.starts_with(['/', '.']) || (first.ends_with(".sh") && !first.starts_with('-'));
+        (is_path || LAUNCHERS.contains(&first.as_str())).then(|| file_name(first))
     }
 
     /// The option in its command line that tells it to end when its work is done, if it has one.
@@ -138,6 +151,27 @@ spec: {containers: [{name: a, args: [hunter2], env: [{name: PASSWORD, value: hun
                 .containers[0]
                 .sets("PASSWORD")
         );
+    }
+
+    #[test]
+    fn the_program_outlives_slimming() {
+        for (container, want) in [
+            ("", None),
+            ("command: [/bin/proxy, --key=hunter2]", Some("proxy")),
+            ("command: ['/bin/proxy --key=hunter2']", Some("proxy")),
+            ("args: [/scripts/dump.sh]", Some("dump.sh")),
+            ("args: [python, dump.py]", Some("python")),
+            ("args: [agent, -config=c]", None),
+            ("args: [--port, '5432']", None),
+            ("args: ['project:region:db']", None),
+            ("args: [projects/p/instances/db]", None),
+            ("args: [-p, exit_on_eof=on]", None),
+        ] {
+            let mut container: Container = from_yaml(container);
+            assert_eq!(container.program(), want, "{container:?}");
+            container.slim(false);
+            assert_eq!(container.program(), want, "{container:?}");
+        }
     }
 
     #[test]

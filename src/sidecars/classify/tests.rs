@@ -287,6 +287,23 @@ fn an_image_shows_a_sidecar_only_where_it_cannot_be_the_work() {
         ),
         (
             "",
+            format!("app + {proxy}, command: [/scripts/dump.sh]"),
+            "MM",
+        ),
+        ("", format!("app + {proxy}, args: [/scripts/dump.sh]"), "MM"),
+        (
+            "",
+            format!("app + {proxy}, command: [/cloud_sql_proxy, -verbose]"),
+            "MS",
+        ),
+        ("", format!("app + {proxy}, args: ['p:r:db']"), "MS"),
+        (
+            "",
+            "app + traces, image: aws-xray-daemon, command: [/xray]".into(),
+            "MS",
+        ),
+        (
+            "",
             "app + db, image: my-cloudsql-docker/gce-proxy".into(),
             "MM",
         ),
@@ -316,5 +333,21 @@ fn an_image_shows_a_sidecar_only_where_it_cannot_be_the_work() {
             want,
             "{containers}"
         );
+    }
+}
+
+#[test]
+fn a_shipper_that_an_annotation_makes_a_sidecar_keeps_its_order_and_its_delay() {
+    for (annotation, shipper) in [
+        ("sidecars: fluentd", "fluentd, image: logs/fluentd"),
+        ("sidecars: logs", "logs, image: timberio/vector"),
+        (
+            "main: app",
+            "logs, image: filebeat, command: [sh, -c, filebeat]",
+        ),
+    ] {
+        let roles = roles(&own(annotation), &format!("app + {shipper}"), "");
+        let manner = roles.members[1].manner.unwrap();
+        assert_eq!((manner.order, manner.delay.as_secs()), (20, 5), "{shipper}");
     }
 }

@@ -225,7 +225,7 @@ impl<'a> Planner<'a> {
     /// The annotation comes before the sidecar's probes, because some of those wait for the app.
     fn awaited(&mut self, sidecar: &Container) -> Awaited {
         let key = format!("{READY}{}", sidecar.name);
-        let entry = catalogue::find(&self.config.catalogue, self.pod, &sidecar.name);
+        let entry = catalogue::of_sidecar(&self.config.catalogue, self.pod, sidecar);
         let (criterion, judge) = if let Some(written) = self.annotation(&key) {
             let judge = self.judge_of_check(&key, written.parse(), sidecar);
             (Criterion::Annotation, judge)
