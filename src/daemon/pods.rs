@@ -229,6 +229,7 @@ impl Pods {
             return None;
         }
         let entry = entry_in(&mut by_uid, &pod.metadata.uid);
+        pod.note_changed_images(entry.pod().as_deref());
         *entry.container_statuses.lock() = std::mem::take(&mut pod.status.container_statuses);
         // Only its end is news. Each keeper holds the pod as it first was, so any other change would cost a second copy.
         if !pod.has_ended() {

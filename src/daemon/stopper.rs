@@ -24,8 +24,9 @@ use crate::model::pod::Pod;
 use crate::model::time::Moment;
 use crate::sidecars::classify::Roles;
 use crate::sidecars::decide::{
-    Target, Verdict, code_is_moot, decide, ended_by_itself_after, never,
+    Target, Verdict, code_is_moot, decide_from, ended_by_itself_after, never,
 };
+use crate::sidecars::ending::Facts;
 use crate::sidecars::reading::Reading;
 use crate::sidecars::stop::{Outcome, stop};
 
@@ -134,6 +135,7 @@ impl<'a> Stopper<'a> {
                 "Bookend is draining, and takes no new pods",
             ));
         }
+        let reported = self.entry.container_statuses.lock().clone();
         let code_is_irrelevant = |name: &str| code_is_moot(pod, roles, name);
         let runs = self
             .exits
@@ -149,7 +151,12 @@ impl<'a> Stopper<'a> {
             self.report_late_ends(pod, &runs);
             set_aside.extend(self.observed.iter().cloned());
         }
-        Ok(match decide(pod, roles, &runs, &set_aside) {
+        let facts = Facts {
+            pod,
+            reported: &reported,
+            observed: &runs,
+        };
+        Ok(match decide_from(facts, roles, &set_aside) {
             Verdict::Wait(why) => Finding::at_rest(format!("waiting: {why}")),
             Verdict::Done if set_aside.is_empty() => Finding::at_rest("all have ended"),
             Verdict::Done if only_observes => {

@@ -16,7 +16,7 @@ use crate::host::store::Folder;
 use crate::model::config::{Config, Mode};
 use crate::model::pod::Pod;
 use crate::providers::Services;
-use crate::sidecars::decide::restarts;
+use crate::sidecars::ending::Facts;
 use crate::sidecars::start::hook::Record;
 use crate::sidecars::start::plan::{Plan, Wait};
 use crate::sidecars::start::probe::Allowance;
@@ -99,14 +99,6 @@ fn publish(entry: &Entry, start: Start, status: Option<String>) {
     });
 }
 
-fn has_exited_for_good(pod: &Pod, name: &str, runs: &Observed) -> bool {
-    let Some(State::Exited { code, .. }) = runs.runs.get(name).map(|run| run.state) else {
-        return false;
-    };
-    pod.container(name)
-        .is_some_and(|container| !restarts(pod, container, code))
-}
-
 impl Waiter<'_> {
     async fn until_over(mut self) {
         let mut configs = self.services.config.clone();
@@ -184,7 +176,13 @@ impl Waiter<'_> {
     }
 
     async fn follow(&mut self, pod: &Pod, wait: &Wait, config: &Config) -> Result<Next> {
+        let reported = self.entry.container_statuses.lock().clone();
         let runs = self.services.cri.observe(&self.entry.uid).await?;
+        let facts = Facts {
+            pod,
+            reported: &reported,
+            observed: &runs,
+        };
         let may_be_held = |main: &&String| match &self.record {
             Some(record) if record.mains.contains(main) => true,
             _ => !runs.runs.contains_key(*main),
@@ -203,11 +201,12 @@ impl Waiter<'_> {
         }
         self.report_failed_mains(&mains, &runs);
 
-        let progress = self.assess(pod, wait, &runs);
+        let progress = self.assess(wait, facts);
         // The wait outlasts them: even under Never, kubelet runs a container again if the runtime has lost it.
-        let have_mains_failed = mains
-            .iter()
-            .all(|main| has_exited_for_good(pod, main, &runs));
+        let have_mains_failed = mains.iter().all(|main| {
+            pod.container(main)
+                .is_some_and(|main| facts.finished(main).is_ok())
+        });
         let status = match &progress {
             _ if have_mains_failed => "failed: the main containers did not start".into(),
             Progress::Ready => {
@@ -245,19 +244,18 @@ impl Waiter<'_> {
         self.release(record.mains.clone(), config, "cancelled", reason)
     }
 
-    fn assess(&self, pod: &Pod, wait: &Wait, runs: &Observed) -> Progress {
+    fn assess(&self, wait: &Wait, facts: Facts<'_>) -> Progress {
         // This also ends a held container whose stop signal runc would ignore.
         if self.entry.object.borrow().is_terminating() {
             return Progress::Failed("the pod is being deleted".into());
         }
         let answers = self.probes.answers();
         let evidence = Evidence {
-            runs,
-            reported_by_kubelet: &self.entry.container_statuses.lock(),
+            facts,
             created: &self.entry.state.borrow().created,
             answers: &answers.borrow(),
         };
-        assess(pod, wait, &evidence)
+        assess(wait, &evidence)
     }
 
     async fn hook_support(&mut self, wait: &Wait, config: &Config) -> Result<Arc<Support>, String> {

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use super::catalogue::Kind;
 use super::classify::{Manner, Roles};
-use crate::model::pod::{Container, Pod, RestartPolicy, RestartRule};
+use super::ending::{Facts, policy, restarts};
+use crate::model::pod::{Container, Pod, RestartPolicy};
 use crate::model::runs::{Observed, Run, State};
 use crate::model::time::Moment;
 
@@ -26,34 +27,6 @@ pub enum Verdict {
     Stop(Vec<Target>),
     /// No sidecar is left that Bookend can stop.
     Done,
-}
-
-pub(super) fn policy(pod: &Pod, container: &Container) -> RestartPolicy {
-    container
-        .restart_policy
-        .or(pod.spec.restart_policy)
-        .unwrap_or(RestartPolicy::Always)
-}
-
-fn matching_rule(container: &Container, code: i32) -> Option<&RestartRule> {
-    container
-        .restart_policy_rules
-        .iter()
-        .find(|rule| match rule.exit_codes.operator.as_str() {
-            "In" => rule.exit_codes.values.contains(&code),
-            "NotIn" => !rule.exit_codes.values.contains(&code),
-            _ => true,
-        })
-}
-
-/// Whether kubelet runs the container again after this exit. Every action that a rule can have restarts it.
-pub(crate) fn restarts(pod: &Pod, container: &Container, code: i32) -> bool {
-    matching_rule(container, code).is_some()
-        || match policy(pod, container) {
-            RestartPolicy::Never => false,
-            RestartPolicy::OnFailure => code != 0,
-            RestartPolicy::Always | RestartPolicy::Unknown => true,
-        }
 }
 
 /// Why nothing in this pod will ever be stopped, as far as its spec alone tells.
@@ -118,34 +91,30 @@ pub(crate) fn ended_by_itself_after(
     (at > would_stop && !was_stopped).then(|| at.since(would_stop))
 }
 
-/// When the main container finished for good, or why it has not.
-fn finished(pod: &Pod, main: &Container, observed: &Observed) -> Result<Moment, &'static str> {
-    let run = observed
-        .runs
-        .get(&main.name)
-        .ok_or("has not been created yet")?;
-    let State::Exited { code, at } = run.state else {
-        return Err("has not finished");
-    };
-    // In a new sandbox kubelet starts every container again, but for these.
-    let once = policy(pod, main) == RestartPolicy::OnFailure
-        || main.restart_policy == Some(RestartPolicy::Never);
-    if restarts(pod, main, code) {
-        Err("will be restarted")
-    } else if observed.sandbox.as_ref() != Some(&run.sandbox) && !once {
-        Err("ran in an earlier sandbox, and may run again")
-    } else {
-        Ok(at)
-    }
-}
-
 /// `given_up` holds the ids of containers that cannot be stopped. They do not hold up the others.
+///
+/// The pod's status has to be older than `observed`.
 pub fn decide(
     pod: &Pod,
     roles: &Roles,
     observed: &Observed,
     given_up: &BTreeSet<String>,
 ) -> Verdict {
+    let reported = &pod.status.container_statuses;
+    decide_from(
+        Facts {
+            pod,
+            reported,
+            observed,
+        },
+        roles,
+        given_up,
+    )
+}
+
+/// For the daemon, which keeps kubelet's report apart from the pod.
+pub(crate) fn decide_from(facts: Facts<'_>, roles: &Roles, given_up: &BTreeSet<String>) -> Verdict {
+    let Facts { pod, observed, .. } = facts;
     if let Some(why) = never(pod, roles) {
         return Verdict::Wait(why);
     }
@@ -155,21 +124,13 @@ pub fn decide(
     let Some(sandbox) = &observed.sandbox else {
         return Verdict::Wait("the pod has no ready sandbox".into());
     };
-    let state = |container: &Container| observed.runs.get(&container.name).map(|run| run.state);
-    for container in pod.all_containers() {
-        if let Some(State::Exited { code, .. }) = state(container)
-            && matching_rule(container, code).is_some_and(|rule| rule.action != "Restart")
-        {
-            return Verdict::Wait(format!(
-                "the exit of {} restarts the whole pod",
-                container.name
-            ));
-        }
+    if let Some(Container { name, .. }) = facts.restarts_whole_pod() {
+        return Verdict::Wait(format!("the exit of {name} restarts the whole pod"));
     }
     let members = || pod.spec.containers.iter().zip(&roles.members);
     let mut ended = Moment(0);
     for (main, _) in members().filter(|(_, member)| member.kind == Kind::Main) {
-        match finished(pod, main, observed) {
+        match facts.finished(main) {
             Ok(at) => ended = ended.max(at),
             Err(why) => return Verdict::Wait(format!("{} {why}", main.name)),
         }
@@ -179,10 +140,17 @@ pub fn decide(
     let sidecars = members().filter_map(|(container, member)| Some((container, member.manner?)));
     let left: Vec<_> = sidecars
         .filter(|(sidecar, _)| !restarts(pod, sidecar, 0))
-        .filter(|(sidecar, _)| !observed.runs.get(&sidecar.name).is_some_and(|run| given_up.contains(&run.id)))
-        .filter(
-            |(sidecar, _)| !matches!(state(sidecar), Some(State::Exited { code, .. }) if !restarts(pod, sidecar, code)),
-        )
+        .filter(|(sidecar, _)| {
+            !observed
+                .runs
+                .get(&sidecar.name)
+                .is_some_and(|run| given_up.contains(&run.id))
+        })
+        .filter(|(sidecar, _)| {
+            facts
+                .exit_code(sidecar)
+                .is_none_or(|code| restarts(pod, sidecar, code))
+        })
         .collect();
     let Some((first, Manner { order, .. })) = left.iter().min_by_key(|(_, manner)| manner.order)
     else {
@@ -292,7 +260,24 @@ mod tests {
             ("Never", "", "a=0 b=0 init=running debugger=running", stop),
             ("OnFailure", "", "a=0 b=0", stop),
             ("OnFailure", "", "a=0 b=1", "b will be restarted"),
-            ("OnFailure", "", "a=0@old b=0", stop),
+            (
+                "OnFailure",
+                "",
+                "a=0@old b=0",
+                "a ran in an earlier sandbox, and may run again",
+            ),
+            (
+                "OnFailure",
+                "restartPolicy: Never",
+                "a=0@old b=0",
+                "a ran in an earlier sandbox, and may run again",
+            ),
+            (
+                "OnFailure",
+                "livenessProbe: {}",
+                "a=0 b=0",
+                "a has exited, and kubelet may yet restart it for a failed probe",
+            ),
             ("OnFailure", "restartPolicy: Never", "a=1 b=0", stop),
             ("Always", "", "a=0 b=0", "a has the restart policy Always"),
             (

@@ -2,7 +2,7 @@
 
 use super::catalogue::{self, Kind};
 use super::classify::{Roles, UNMARKED};
-use super::decide::restarts;
+use super::ending::restarts;
 use crate::model::config;
 use crate::model::pod::{Container, ContainerStatus, Pod};
 

@@ -1,13 +1,15 @@
 //! Both ends of a sidecar's life.
 //!
 //! `classify` gives each container its role. `start` holds the main containers until the sidecars are ready.
-//! `decide` says which sidecars are to be stopped, and `stop` carries that out for one container.
+//! `ending` says whether a container will run again. `decide` says which sidecars are to be stopped,
+//! and `stop` carries that out for one container.
 
 pub mod catalogue;
 pub mod classify;
 pub mod decide;
 #[cfg(node)]
 mod dial;
+pub(crate) mod ending;
 pub(crate) mod hanging;
 #[cfg(node)]
 mod hook;

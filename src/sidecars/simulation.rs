@@ -22,6 +22,7 @@ struct Model {
     on_failure: Option<bool>,
     /// A rule that restarts it on exit code 42.
     rule: bool,
+    has_liveness_probe: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -29,7 +30,12 @@ enum Step {
     /// Kubelet creates or starts the container, if it is due.
     Advance(usize),
     Exit(usize, i32),
-    ReplaceSandbox,
+    /// Kubelet stops the container for its liveness probe, and it exits with 0.
+    FailProbe(usize),
+    /// The containers that are running exit with this code.
+    ReplaceSandbox(i32),
+    /// Kubelet reports the pod's status, if it is between two passes.
+    Report,
 }
 
 struct World {
@@ -38,6 +44,8 @@ struct World {
     on_failure: bool,
     observed: Observed,
     serial: usize,
+    /// The containers that kubelet's present pass is yet to start, whatever their policy says.
+    to_start: BTreeSet<usize>,
 }
 
 impl World {
@@ -57,7 +65,8 @@ impl World {
         };
         let containers = models.iter().enumerate().map(|(i, model)| {
             let rules = model.rule.then(|| json!({"action": "Restart", "exitCodes": {"operator": "In", "values": [42]}}));
-            json!({"name": name(i), "restartPolicy": model.on_failure.map(policy), "restartPolicyRules": Vec::from_iter(rules)})
+            let probe = model.has_liveness_probe.then(|| json!({}));
+            json!({"name": name(i), "livenessProbe": probe, "restartPolicy": model.on_failure.map(policy), "restartPolicyRules": Vec::from_iter(rules)})
         });
         let (key, list) = if by_mains {
             ("main", named(Kind::Main))
@@ -78,6 +87,7 @@ impl World {
             on_failure,
             observed,
             serial: 0,
+            to_start: BTreeSet::new(),
         }
     }
 
@@ -88,6 +98,7 @@ impl World {
     fn can_still_run(&self, i: usize) -> bool {
         let model = &self.models[i];
         match self.run(i).map(|run| run.state) {
+            _ if self.to_start.contains(&i) => true,
             Some(State::Exited { code, .. }) => {
                 (model.rule && code == 42)
                     || (model.on_failure.unwrap_or(self.on_failure) && code != 0)
@@ -98,8 +109,13 @@ impl World {
 
     fn set(&mut self, i: usize, state: State) {
         self.serial += 1;
+        let id = match self.run(i) {
+            Some(run) if state != State::Created => run.id.clone(),
+            _ => self.serial.to_string(),
+        };
+        self.to_start.remove(&i);
         let run = Run {
-            id: self.serial.to_string(),
+            id,
             sandbox: self.observed.sandbox.clone().unwrap(),
             state,
         };
@@ -132,13 +148,45 @@ impl World {
                 }
             }
             // A pod that never restarts gets no second sandbox.
-            Step::ReplaceSandbox if self.on_failure => {
-                (0..count).for_each(|i| self.apply(&Step::Exit(i, 137)));
-                self.serial += 1;
-                self.observed.sandbox = Some(self.serial.to_string());
-            }
-            Step::ReplaceSandbox => {}
+            Step::ReplaceSandbox(code) if self.on_failure => self.replace_sandbox(code),
+            Step::ReplaceSandbox(_) => {}
+            Step::FailProbe(i) => self.fail_probe(i % count),
+            Step::Report if self.to_start.is_empty() => self.report(),
+            Step::Report => {}
         }
+    }
+
+    fn fail_probe(&mut self, i: usize) {
+        let model = &self.models[i];
+        let restarts = model.has_liveness_probe && model.on_failure.unwrap_or(self.on_failure);
+        let state = self.run(i).map(|run| run.state);
+        if restarts && matches!(state, Some(State::Running { .. })) {
+            self.apply(&Step::Exit(i, 0));
+            self.to_start.insert(i);
+        }
+    }
+
+    fn replace_sandbox(&mut self, code: i32) {
+        for i in 0..self.models.len() {
+            let state = self.run(i).map(|run| run.state);
+            let has_succeeded = matches!(state, Some(State::Exited { code: 0, .. }));
+            let is_done = has_succeeded && self.models[i].on_failure.unwrap_or(true);
+            self.apply(&Step::Exit(i, code));
+            if !is_done {
+                self.to_start.insert(i);
+            }
+        }
+        self.serial += 1;
+        self.observed.sandbox = Some(self.serial.to_string());
+    }
+
+    fn report(&mut self) {
+        let statuses = self.observed.runs.values().map(|run| {
+            let ended = matches!(run.state, State::Exited { .. }).then(|| json!({}));
+            let status = json!({"containerID": run.id, "state": {"terminated": ended}});
+            serde_json::from_value(status).unwrap()
+        });
+        self.pod.status.container_statuses = statuses.collect();
     }
 
     /// What the daemon does on a hint.
@@ -190,9 +238,11 @@ fn models() -> impl Strategy<Value = Vec<Model>> {
         kind,
         prop::option::weighted(0.3, any::<bool>()),
         prop::bool::weighted(0.2),
+        prop::bool::weighted(0.3),
     );
     prop::collection::vec(
-        model.prop_map(|(kind, on_failure, rule)| Model {
+        model.prop_map(|(kind, on_failure, rule, has_liveness_probe)| Model {
+            has_liveness_probe,
             kind,
             on_failure,
             rule,
@@ -206,7 +256,9 @@ fn steps() -> impl Strategy<Value = Vec<(Step, usize)>> {
     let step = prop_oneof![
         12 => (0..60usize).prop_map(Step::Advance),
         8 => (0..60usize, prop::sample::select(vec![0, 0, 0, 1, 42, 128])).prop_map(|(i, code)| Step::Exit(i, code)),
-        1 => Just(Step::ReplaceSandbox),
+        3 => (0..60usize).prop_map(Step::FailProbe),
+        1 => prop::sample::select(vec![0, 137]).prop_map(Step::ReplaceSandbox),
+        4 => Just(Step::Report),
     ];
     prop::collection::vec((step, 0..3usize), 0..80)
 }
@@ -233,6 +285,7 @@ proptest! {
                 world.apply(&Step::Exit(i, 0));
             }
         }
+        world.apply(&Step::Report);
         (0..count).for_each(|_| world.wake());
         for i in (0..count).filter(|i| has_main && world.models[*i].kind == Kind::Sidecar) {
             prop_assert!(!world.can_still_run(i), "sidecar {} was never stopped", i);

@@ -57,6 +57,8 @@ objects! {
         namespace: String,
         uid: String,
         resource_version: String,
+        /// From Kubernetes 1.33 it counts the versions of a pod's spec. Before that it is 0.
+        generation: i64,
         deletion_timestamp: Option<String>,
         labels: Pairs,
         annotations: Pairs,
@@ -107,7 +109,10 @@ objects! {
     Container {
         name: String,
         image: String,
+        /// The daemon's own note, and no part of Kubernetes's API.
+        image_may_have_changed: bool,
         resources: Resources,
+        resize_policy: Vec<ResizePolicy>,
         command: Vec<String>,
         args: Vec<String>,
         env: Vec<Variable>,
@@ -129,6 +134,7 @@ objects! {
     Port { name: String, container_port: u16 }
     /// Each quantity is a number or a text.
     Resources { requests: BTreeMap<String, serde_json::Value> }
+    ResizePolicy { restart_policy: String }
     VolumeMount { name: String, mount_path: String, sub_path: String, sub_path_expr: String }
     RestartRule { action: String, exit_codes: ExitCodes }
     ExitCodes { operator: String, values: Vec<i32> }

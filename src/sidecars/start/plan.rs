@@ -12,7 +12,7 @@ use crate::model::pod::{Container, HttpGet, Pairs, Pod, Probe, Profile, RestartP
 use crate::model::{limits, text};
 use crate::sidecars::catalogue::{self, Kind};
 use crate::sidecars::classify::classify;
-use crate::sidecars::{decide, target};
+use crate::sidecars::{ending, target};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -346,7 +346,7 @@ fn bars_hook(pod: &Pod, mains: &[&Container], sidecars: &[Awaited]) -> Option<St
             }
         }
     }
-    let is_server = |main: &&Container| decide::policy(pod, main) == RestartPolicy::Always;
+    let is_server = |main: &&Container| ending::policy(pod, main) == RestartPolicy::Always;
     let is_probed = |main: &&Container| main.readiness_probe.is_some();
     let mut criteria = sidecars.iter().map(|sidecar| sidecar.criterion);
     let would_be_ready = mains.iter().any(is_server)

@@ -6,11 +6,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::plan::{Awaited, Criterion, Judge, Wait};
-use crate::model::pod::{ContainerStatus, Pod};
-use crate::model::runs::{Observed, Run, State};
+use crate::model::runs::{Run, State};
 use crate::model::text;
 use crate::model::time::Moment;
-use crate::sidecars::decide::restarts;
+use crate::sidecars::ending::Facts;
 
 /// The most characters of a reason. It becomes a termination message, and an event.
 const REASON_CHARS: usize = 600;
@@ -29,8 +28,7 @@ pub(crate) enum Progress {
 pub(crate) type Answer = Result<(), String>;
 
 pub(crate) struct Evidence<'a> {
-    pub runs: &'a Observed,
-    pub reported_by_kubelet: &'a [ContainerStatus],
+    pub facts: Facts<'a>,
     /// When kubelet last asked to create each container, by name.
     pub created: &'a BTreeMap<String, Moment>,
     /// By the container's id.
@@ -48,32 +46,33 @@ pub(crate) fn not_started(reason: &str) -> String {
     format!("Not started by Bookend: {reason}")
 }
 
-pub(crate) fn assess(pod: &Pod, wait: &Wait, evidence: &Evidence<'_>) -> Progress {
+pub(crate) fn assess(wait: &Wait, evidence: &Evidence<'_>) -> Progress {
+    let facts = evidence.facts;
     let mut reasons = Vec::new();
     for sidecar in &wait.sidecars {
         let name = &sidecar.name;
-        let run = evidence.runs.runs.get(name);
+        let run = facts.observed.runs.get(name);
         let answer = run.and_then(|run| evidence.answers.get(&run.id));
         let last_answer = match answer {
             Some(Err(why)) => format!(" (the probe's last answer: {why})"),
             _ => String::new(),
         };
-        let container = pod.container(name);
-        let will_restart = |code| container.is_some_and(|side| restarts(pod, side, code));
+        let container = facts.pod.container(name);
+        let has_finished = container.is_some_and(|sidecar| facts.finished(sidecar).is_ok());
         let why = match (&sidecar.judge, run.map(|run| (run, run.state))) {
-            (_, Some((_, State::Exited { code, .. }))) if !will_restart(code) => {
+            (_, Some((_, State::Exited { code, .. }))) if has_finished => {
                 let reason = format!("the sidecar {name} has exited with {code}{last_answer}");
                 return Progress::Failed(text::clip(&reason, REASON_CHARS));
             }
             (Judge::Nobody(mistake), _) => mistake.clone(),
             (_, Some((run, State::Running { since }))) => {
-                if is_ready(pod, sidecar, run, since, evidence) {
+                if is_ready(sidecar, run, since, evidence) {
                     continue;
                 }
                 sidecar.criterion.unmet().into()
             }
             (_, Some((_, State::Exited { code, .. }))) => {
-                format!("it has exited with {code}, and will be restarted")
+                format!("it has exited with {code}, and may be restarted")
             }
             _ => Criterion::Running.unmet().into(),
         };
@@ -88,27 +87,17 @@ pub(crate) fn assess(pod: &Pod, wait: &Wait, evidence: &Evidence<'_>) -> Progres
 }
 
 /// For a sidecar that is running. Kubelet's own result counts too, so that no pod waits longer than kubelet would.
-fn is_ready(
-    pod: &Pod,
-    sidecar: &Awaited,
-    run: &Run,
-    since: Moment,
-    evidence: &Evidence<'_>,
-) -> bool {
+fn is_ready(sidecar: &Awaited, run: &Run, since: Moment, evidence: &Evidence<'_>) -> bool {
     let has_passed = evidence.answers.get(&run.id).is_some_and(Result::is_ok);
-    let mut statuses = evidence.reported_by_kubelet.iter();
-    let reported = statuses.find(|status| status.container_id.ends_with(&run.id));
+    let reported = evidence.facts.report_of(run);
     match sidecar.criterion {
         Criterion::StartupProbe => has_passed || reported.is_some_and(|status| status.started),
         Criterion::ReadinessProbe => has_passed || reported.is_some_and(|status| status.ready),
         Criterion::Annotation | Criterion::Catalogue => has_passed,
         // While the hook runs, kubelet reports nothing new of the pod, and creates none of its other containers.
         Criterion::PostStart => {
-            let mut others = pod
-                .spec
-                .containers
-                .iter()
-                .filter(|other| other.name != sidecar.name);
+            let containers = evidence.facts.pod.spec.containers.iter();
+            let mut others = containers.filter(|other| other.name != sidecar.name);
             let has_gone_on = others.any(|other| evidence.created.get(&other.name) > Some(&since));
             has_gone_on || reported.is_some_and(|status| status.started)
         }
@@ -120,6 +109,7 @@ fn is_ready(
 mod tests {
     use super::*;
     use crate::model::pod::tests::from_yaml;
+    use crate::model::runs::Observed;
     use crate::sidecars::start::plan::plan;
 
     const PROBE: &str = "{tcpSocket: {port: 80}}";
@@ -157,18 +147,21 @@ mod tests {
                 state,
             });
             let runs = Observed {
-                sandbox: None,
+                sandbox: Some(String::new()),
                 runs: run.map(|run| ("side".into(), run)).into_iter().collect(),
             };
             let answers = self.answer.clone().map(|answer| ("id".into(), answer));
             let created = self.main_created.map(|at| ("main".into(), at));
             let evidence = Evidence {
-                runs: &runs,
-                reported_by_kubelet: &[from_yaml(self.reported)],
+                facts: Facts {
+                    pod: &pod,
+                    reported: &[from_yaml(self.reported)],
+                    observed: &runs,
+                },
                 created: &created.into_iter().collect(),
                 answers: &answers.into_iter().collect(),
             };
-            assess(&pod, &plan.wait.unwrap(), &evidence)
+            assess(&plan.wait.unwrap(), &evidence)
         }
 
         fn is_ready(&self) -> bool {
@@ -222,6 +215,22 @@ mod tests {
                 ..Case::running("lifecycle: {postStart: {}}")
             };
             assert_eq!(case.is_ready(), want, "{main_created:?} {reported}");
+        }
+    }
+
+    #[test]
+    fn a_sidecar_that_kubelet_may_have_stopped_does_not_fail_the_wait_until_kubelet_says_so() {
+        let ended = "{containerID: 'containerd://id', state: {terminated: {}}}";
+        for (reported, want_failed) in [("", false), (ended, true)] {
+            let case = Case {
+                state: Some(State::Exited {
+                    code: 0,
+                    at: Moment(20),
+                }),
+                reported,
+                ..Case::running(&format!("livenessProbe: {PROBE}"))
+            };
+            assert_eq!(matches!(case.progress(), Progress::Failed(_)), want_failed);
         }
     }
 

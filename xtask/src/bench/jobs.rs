@@ -14,7 +14,7 @@ use super::statistics::{compare, interval, mean, median};
 
 const TO_SIGNAL: &str = "Main's exit to the signal";
 
-fn variants() -> [(&'static str, Template); 7] {
+fn variants() -> [(&'static str, Template); 8] {
     let main = || sidecar("main", "--run 2000");
     let stopped = |containers| Template::new(containers).bookend("sidecars", "side");
     let ours = |flags| stopped([main(), sidecar("side", flags)]);
@@ -22,6 +22,9 @@ fn variants() -> [(&'static str, Template); 7] {
         Template::new([main()])
             .spec(json!({"initContainers": [with(sidecar("side", flags), json!({"restartPolicy": "Always"}))]}))
     };
+    // It never runs. That it could is what makes Bookend wait for kubelet's report.
+    let probe = json!({"livenessProbe": {"tcpSocket": {"port": 1}, "initialDelaySeconds": 3600}});
+    let probed = stopped([with(main(), probe), sidecar("side", "--on exit:2")]);
     [
         ("none", Template::new([main()])),
         ("ours", ours("--on exit:2")),
@@ -32,6 +35,10 @@ fn variants() -> [(&'static str, Template); 7] {
         (
             "ours-on-failure",
             ours("--on exit:2").spec(json!({"restartPolicy": "OnFailure"})),
+        ),
+        (
+            "ours-liveness",
+            probed.spec(json!({"restartPolicy": "OnFailure"})),
         ),
         ("native", native("--on exit:2")),
         ("ours-deaf", ours("--on nothing")),
@@ -110,6 +117,7 @@ pub fn run(team: &Namespace, samples: usize) -> Result<()> {
         ("ours", "none"),
         ("ours-first", "none"),
         ("ours-on-failure", "none"),
+        ("ours-liveness", "none"),
         ("ours", "native"),
         ("ours-first", "native"),
         ("ours-deaf", "native-deaf"),
