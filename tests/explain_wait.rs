@@ -7,7 +7,11 @@ use serde_json::{Value, json};
 /// The exit code and the output for a Job's pod with these labels and annotations, whose sidecar is `istio-proxy`.
 fn explain(metadata: Value, main: Value, format: &str) -> (i32, String) {
     let sidecar = json!({"name": "istio-proxy", "readinessProbe": {"httpGet": {"port": 15021}}});
-    let spec = json!({"restartPolicy": "Never", "containers": [main, sidecar]});
+    explain_pod(metadata, &[main, sidecar], format)
+}
+
+fn explain_pod(metadata: Value, containers: &[Value], format: &str) -> (i32, String) {
+    let spec = json!({"restartPolicy": "Never", "containers": containers});
     let file = tempfile::NamedTempFile::new().unwrap();
     let pod = json!({"kind": "Pod", "metadata": metadata, "spec": spec});
     std::fs::write(&file, pod.to_string()).unwrap();
@@ -38,6 +42,22 @@ fn it_says_who_waits_for_what_and_how() {
     let start = &report["workloads"][0]["start"];
     assert_eq!(start["heldBy"], "refusal");
     assert_eq!(start["timeoutSeconds"], 300.0);
+}
+
+#[test]
+fn it_warns_of_a_sidecar_that_has_no_check_at_all() {
+    let containers = ["app", "cloudsql-proxy", "fluent-bit"].map(|name| json!({"name": name}));
+    let (code, output) = explain_pod(waiting(), &containers, "text");
+    assert_eq!(code, 0);
+    assert!(
+        output.contains("cloudsql-proxy is ready when it listens"),
+        "{output}"
+    );
+    assert!(
+        output.contains("warning: the sidecar fluent-bit has no probe and no check"),
+        "{output}"
+    );
+    assert_eq!(output.matches("warning").count(), 1, "{output}");
 }
 
 #[test]

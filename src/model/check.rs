@@ -9,12 +9,26 @@ use super::pod::{Grpc, HttpGet, Probe, TcpSocket};
 use super::yaml::annotation;
 use super::{limits, text};
 
-const FORMS: &str = "tcp:5432, http:8080/ready, grpc:9000 or {exec: {command: [/ready]}}";
+const FORMS: &str =
+    "tcp:5432, http:8080/ready, grpc:9000, listening or {exec: {command: [/ready]}}";
 
-/// An address such as `tcp:5432` or `http://localhost:8080/ready`, or a probe as Kubernetes writes one.
+/// An address such as `tcp:5432` or `http://localhost:8080/ready`, the word `listening`, or a probe as Kubernetes writes one.
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(try_from = "Value")]
-pub struct Check(pub(crate) Probe);
+pub struct Check(pub(crate) Form);
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Form {
+    Probe(Box<Probe>),
+    /// The sidecar listens, on any port or socket.
+    Listening,
+}
+
+impl Check {
+    fn of(probe: Probe) -> Self {
+        Self(Form::Probe(probe.into()))
+    }
+}
 
 impl FromStr for Check {
     type Err = String;
@@ -25,8 +39,11 @@ impl FromStr for Check {
             return Err(format!("it is longer than {limit} bytes, the limit"));
         }
         let not_a_check = || format!("{} is not a check such as {FORMS}", text::quote(written));
+        if written.trim().eq_ignore_ascii_case("listening") {
+            return Ok(Self(Form::Listening));
+        }
         if let Some(probe) = from_address(written.trim()) {
-            return Ok(Self(probe));
+            return Ok(Self::of(probe));
         }
         match annotation::read(written) {
             Ok(object) if object.is_object() => from_object(&object),
@@ -56,7 +73,7 @@ fn from_object(object: &Value) -> Result<Check, String> {
         probe.grpc.is_some(),
     ];
     match handlers.into_iter().filter(|is_set| *is_set).count() {
-        1 => Ok(Check(probe)),
+        1 => Ok(Check::of(probe)),
         _ => Err("a probe needs exactly one of exec, httpGet, tcpSocket and grpc".into()),
     }
 }
@@ -131,8 +148,9 @@ mod tests {
             (r#"{"exec": {"command": ["/ready"]}}"#, exec),
             ("exec:\r\n  command:\r\n    - /ready\r\n", exec),
         ] {
-            assert_eq!(written.parse(), Ok(Check(from_yaml(want))), "{written}");
+            assert_eq!(written.parse(), Ok(Check::of(from_yaml(want))), "{written}");
         }
+        assert_eq!(" Listening".parse(), Ok(Check(Form::Listening)));
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use nix::libc;
 use nix::sys::signal::Signal;
-use procfs::process::MemoryMap;
+use procfs::process::{FDTarget, MemoryMap};
 use tokio::time::sleep;
 
 pub use crate::compat::sidecars::process::*;
@@ -187,11 +187,11 @@ impl Process {
     ///
     /// A child that handles the signal is left to tell its own children.
     pub(crate) fn descendants_to_signal(&self, container: &str, signal: i32) -> Vec<Self> {
-        let mut descendants = self.children(container);
+        let mut descendants = self.children(container, MAX_CHILDREN);
         let mut next = 0;
         while next < descendants.len() && descendants.len() < MAX_CHILDREN {
             if !descendants[next].expects(signal) {
-                let children = descendants[next].children(container);
+                let children = descendants[next].children(container, MAX_CHILDREN);
                 descendants.extend(children);
             }
             next += 1;
@@ -199,7 +199,27 @@ impl Process {
         descendants
     }
 
-    fn children(&self, container: &str) -> Vec<Self> {
+    /// Its children, and theirs, up to `most` in all.
+    pub(crate) fn descendants(&self, container: &str, most: usize) -> Vec<Self> {
+        let mut descendants = self.children(container, most);
+        let mut next = 0;
+        while next < descendants.len() && descendants.len() < most {
+            let children = descendants[next].children(container, most - descendants.len());
+            descendants.extend(children);
+            next += 1;
+        }
+        descendants
+    }
+
+    /// What its file descriptors stand for.
+    pub(crate) fn descriptors(&self) -> io::Result<impl Iterator<Item = FDTarget> + use<>> {
+        let descriptors = self.proc.fd().map_err(io::Error::other)?;
+        Ok(descriptors
+            .map_while(Result::ok)
+            .map(|descriptor| descriptor.target))
+    }
+
+    fn children(&self, container: &str, most: usize) -> Vec<Self> {
         let lists: Vec<_> = self
             .first_threads()
             .map(|tid| self.read(&format!("task/{tid}/children")))
@@ -208,7 +228,7 @@ impl Process {
             .iter()
             .flat_map(|list| list.split_whitespace())
             .filter_map(|pid| pid.parse().ok());
-        pids.take(MAX_CHILDREN)
+        pids.take(most)
             .filter_map(|pid| Self::of_container(pid, container).ok())
             .collect()
     }

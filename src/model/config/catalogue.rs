@@ -62,6 +62,8 @@ pub struct Entry {
     pub exits_zero: bool,
     /// How to tell that it is ready, if it has no probe of its own.
     pub ready: Option<Check>,
+    /// Its probes may wait for the app, so `ready` counts although it has one.
+    pub probe_waits_for_app: bool,
     /// Matches nothing. This is how to take a built-in entry away.
     pub disabled: bool,
 }

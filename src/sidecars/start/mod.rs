@@ -14,6 +14,8 @@ pub(crate) mod probes;
 #[cfg(node)]
 pub(crate) mod progress;
 #[cfg(node)]
+mod sockets;
+#[cfg(node)]
 pub(crate) mod support;
 
 /// Stands where a provider's name does, in refusals, logs and metrics.
@@ -21,7 +23,7 @@ pub(crate) const NAME: &str = "sidecars";
 pub(crate) const WAIT: &str = "bookend.dev/wait-for-sidecars";
 const TIMEOUT: &str = "bookend.dev/start-timeout";
 /// A sidecar's name follows this.
-const READY: &str = "bookend.dev/ready.";
+pub(crate) const READY: &str = "bookend.dev/ready.";
 /// The three, as patterns.
 pub(crate) const KEYS: [&str; 3] = [WAIT, TIMEOUT, "bookend.dev/ready.*"];
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 
 use super::{READY, TIMEOUT, WAIT};
-use crate::model::check::Check;
+use crate::model::check::{Check, Form};
 use crate::model::config;
 use crate::model::pod::{Container, HttpGet, Pairs, Pod, Probe, Profile, RestartPolicy, Security};
 use crate::model::{limits, text};
@@ -38,6 +38,8 @@ pub(crate) struct Awaited {
     pub name: String,
     pub criterion: Criterion,
     pub judge: Judge,
+    /// What would make it ready but for the catalogue's check.
+    pub own_criterion: Criterion,
 }
 
 /// What makes a sidecar ready.
@@ -47,6 +49,8 @@ pub(crate) enum Criterion {
     ReadinessProbe,
     Annotation,
     Catalogue,
+    /// The catalogue's check, where that is `listening`.
+    Listening,
     PostStart,
     Running,
 }
@@ -72,6 +76,8 @@ pub(crate) struct Test {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Action {
     Exec(Vec<String>),
+    /// A look at the sidecar's sockets.
+    FindListener,
     Call {
         /// The pod's loopback, or empty for the pod's address.
         host: String,
@@ -94,6 +100,7 @@ impl fmt::Display for Criterion {
             Self::ReadinessProbe => "its readiness probe has passed",
             Self::Annotation => "its check in bookend.dev/ready has passed",
             Self::Catalogue => "its check in the catalogue has passed",
+            Self::Listening => "it listens",
             Self::PostStart => "its postStart hook has ended",
             Self::Running => "it is running",
         })
@@ -107,13 +114,38 @@ impl Criterion {
             Self::StartupProbe => "its startup probe has not passed",
             Self::ReadinessProbe => "its readiness probe has not passed",
             Self::Annotation | Self::Catalogue => "its check has not passed",
+            Self::Listening => "it does not listen",
             Self::PostStart => "its postStart hook has not ended",
             Self::Running => "it has not started",
         }
     }
 
-    fn is_unknown_to_kubelet(self) -> bool {
-        matches!(self, Self::Annotation | Self::Catalogue)
+    /// What the sidecar's spec has.
+    fn of(sidecar: &Container) -> Self {
+        if sidecar.startup_probe.is_some() {
+            Self::StartupProbe
+        } else if sidecar.readiness_probe.is_some() {
+            Self::ReadinessProbe
+        } else if sidecar.lifecycle.post_start.is_some() {
+            Self::PostStart
+        } else {
+            Self::Running
+        }
+    }
+
+    pub(super) fn is_probe(self) -> bool {
+        matches!(self, Self::StartupProbe | Self::ReadinessProbe)
+    }
+}
+
+impl Awaited {
+    /// Whether kubelet could count the sidecar as ready while Bookend still waits for it.
+    fn is_unknown_to_kubelet(&self) -> bool {
+        match self.criterion {
+            Criterion::Annotation => true,
+            Criterion::Catalogue | Criterion::Listening => !self.own_criterion.is_probe(),
+            _ => false,
+        }
     }
 }
 
@@ -226,28 +258,36 @@ impl<'a> Planner<'a> {
     fn awaited(&mut self, sidecar: &Container) -> Awaited {
         let key = format!("{READY}{}", sidecar.name);
         let entry = catalogue::of_sidecar(&self.config.catalogue, self.pod, sidecar);
+        let own_criterion = Criterion::of(sidecar);
+        let entry = entry.filter(|entry| entry.probe_waits_for_app || !own_criterion.is_probe());
         let (criterion, judge) = if let Some(written) = self.annotation(&key) {
             let judge = self.judge_of_check(&key, written.parse(), sidecar);
             (Criterion::Annotation, judge)
-        } else if let Some(probe) = &sidecar.startup_probe {
-            let judge = self.judge_of_probe("startup", probe, sidecar);
-            (Criterion::StartupProbe, judge)
-        } else if let Some(probe) = &sidecar.readiness_probe {
-            let judge = self.judge_of_probe("readiness", probe, sidecar);
-            (Criterion::ReadinessProbe, judge)
         } else if let Some(check) = entry.and_then(|entry| entry.ready.clone()) {
             let source = format!("the catalogue's check for {}", sidecar.name);
-            let judge = self.judge_of_check(&source, Ok(check), sidecar);
-            (Criterion::Catalogue, judge)
-        } else if sidecar.lifecycle.post_start.is_some() {
-            (Criterion::PostStart, Judge::Kubelet)
+            let criterion = match check.0 {
+                Form::Listening => Criterion::Listening,
+                Form::Probe(_) => Criterion::Catalogue,
+            };
+            (criterion, self.judge_of_check(&source, Ok(check), sidecar))
+        } else if let Some(probe) = &sidecar.startup_probe {
+            (
+                own_criterion,
+                self.judge_of_probe("startup", probe, sidecar),
+            )
+        } else if let Some(probe) = &sidecar.readiness_probe {
+            (
+                own_criterion,
+                self.judge_of_probe("readiness", probe, sidecar),
+            )
         } else {
-            (Criterion::Running, Judge::Kubelet)
+            (own_criterion, Judge::Kubelet)
         };
         Awaited {
             name: sidecar.name.clone(),
             criterion,
             judge,
+            own_criterion,
         }
     }
 
@@ -257,7 +297,14 @@ impl<'a> Planner<'a> {
         check: Result<Check, String>,
         sidecar: &Container,
     ) -> Judge {
-        let test = check.and_then(|check| test(&check.0, sidecar).map_err(|why| why.to_string()));
+        let test = check.and_then(|check| match check.0 {
+            Form::Probe(probe) => test(&probe, sidecar).map_err(|why| why.to_string()),
+            Form::Listening => Ok(Test {
+                action: Action::FindListener,
+                initial_delay: Duration::ZERO,
+                timeout: Duration::ZERO,
+            }),
+        });
         match test {
             Ok(test) => Judge::Bookend(test),
             Err(why) => {
@@ -348,10 +395,9 @@ fn bars_hook(pod: &Pod, mains: &[&Container], sidecars: &[Awaited]) -> Option<St
     }
     let is_server = |main: &&Container| ending::policy(pod, main) == RestartPolicy::Always;
     let is_probed = |main: &&Container| main.readiness_probe.is_some();
-    let mut criteria = sidecars.iter().map(|sidecar| sidecar.criterion);
     let would_be_ready = mains.iter().any(is_server)
         && !mains.iter().any(is_probed)
-        && criteria.any(Criterion::is_unknown_to_kubelet);
+        && sidecars.iter().any(Awaited::is_unknown_to_kubelet);
     would_be_ready.then(|| "no probe keeps the pod from counting as Ready meanwhile".into())
 }
 

@@ -1,17 +1,20 @@
 //! Runs a sidecar's probe until it passes.
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::plan::{Action, Protocol, Test};
 use super::progress::Answer;
+use super::sockets;
 use crate::clients::cri::{Cri, Run, State};
 use crate::clients::health;
+use crate::host;
 use crate::model::bucket::Bucket;
 use crate::model::{limits, text};
 use crate::sidecars::process::Process;
@@ -21,6 +24,8 @@ use crate::sidecars::{dial, target};
 const USER_AGENT: &str = "kube-probe/bookend";
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+// LIMIT: a look at a sidecar's sockets has the kernel go through all of the node's, and counts as this many probes.
+const LISTENER_PROBE_COST: f64 = 10.0;
 
 /// The whole node's allowance of probes. It limits how many begin, so a probe that hangs costs other pods nothing.
 pub(crate) struct Allowance(Mutex<Bucket>);
@@ -37,6 +42,20 @@ pub(super) struct Prober {
     allowance: Arc<Allowance>,
     /// A pod has one place in the node's queue, however many sidecars it has.
     place_in_queue: Mutex<()>,
+}
+
+/// The pod runs under this runtime, whose processes and network the node cannot see.
+#[derive(Debug)]
+struct Sandboxed(String);
+
+impl fmt::Display for Sandboxed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Bookend cannot enter the network of a pod under {}",
+            self.0
+        )
+    }
 }
 
 /// The way into a sidecar's network.
@@ -60,7 +79,7 @@ impl Prober {
         }
     }
 
-    /// Tells `report` each answer, of which the last is that the probe has passed.
+    /// Tells `report` each answer, until the probe has passed or is found to be out of reach.
     pub(super) async fn until_passed(&self, test: &Test, run: &Run, report: impl Fn(Answer)) {
         if let State::Running { since } = run.state {
             since.plus(test.initial_delay).arrive().await;
@@ -71,8 +90,11 @@ impl Prober {
             self.take_turn(&test.action).await;
             let began = Instant::now();
             match self.attempt(test, run, &mut route).await {
-                Ok(()) => return report(Ok(())),
-                Err(error) => report(Err(text::clip(&format!("{error:#}"), 200))),
+                Ok(()) => return report(Answer::Passed),
+                Err(error) if error.is::<Sandboxed>() => {
+                    return report(Answer::OutOfReach(error.to_string()));
+                }
+                Err(error) => report(Answer::Failed(text::clip(&format!("{error:#}"), 200))),
             }
             sleep(pause(first.elapsed(), began.elapsed())).await;
         }
@@ -81,6 +103,7 @@ impl Prober {
     async fn take_turn(&self, action: &Action) {
         let cost = match action {
             Action::Exec(_) => limits::EXEC_PROBE_COST,
+            Action::FindListener => LISTENER_PROBE_COST,
             Action::Call { .. } => 1.0,
         };
         let _place = self.place_in_queue.lock().await;
@@ -92,6 +115,19 @@ impl Prober {
             Action::Exec(command) => {
                 let code = self.cri.exec(&run.id, command, test.timeout).await?;
                 ensure!(code == 0, "its command exited with {code}");
+                Ok(())
+            }
+            Action::FindListener => {
+                let process = self.first_process(run).await?;
+                let id = run.id.clone();
+                let runtime = tokio::runtime::Handle::current();
+                let look = move || {
+                    // A process's descriptor registers with the runtime.
+                    let _in_runtime = runtime.enter();
+                    sockets::listens(&process, &id)
+                };
+                let listens = host::blocking(look).await?;
+                ensure!(listens, "none of its processes has a listening socket");
                 Ok(())
             }
             Action::Call {
@@ -111,15 +147,17 @@ impl Prober {
         }
     }
 
-    async fn route(&self, run: &Run, host: &str, port: u16) -> Result<Route> {
+    async fn first_process(&self, run: &Run) -> Result<Process> {
         let details = self.cri.details(&run.id).await?;
         let details = details.context("it is not running")?;
-        ensure!(
-            details.is_runc(),
-            "Bookend cannot enter the network of a pod under {}",
-            details.runtime_type
-        );
-        let network = Process::of_container(details.pid, &run.id)?.open("ns/net")?;
+        if !details.is_runc() {
+            bail!(Sandboxed(details.runtime_type));
+        }
+        Ok(Process::of_container(details.pid, &run.id)?)
+    }
+
+    async fn route(&self, run: &Run, host: &str, port: u16) -> Result<Route> {
+        let network = self.first_process(run).await?.open("ns/net")?;
         let ip = target::address(host, self.cri.pod_address(&run.sandbox).await?)?;
         Ok(Route {
             network: Arc::new(network),

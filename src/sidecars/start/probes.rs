@@ -33,7 +33,7 @@ impl Probes {
         }
     }
 
-    /// It tells of a probe's first answer and of its pass. Other answers come too often for that.
+    /// It tells of a probe's first answer and of its last. Other answers come too often for that.
     pub(crate) fn answers(&self) -> watch::Receiver<BTreeMap<String, Answer>> {
         self.answers.subscribe()
     }
@@ -61,9 +61,9 @@ impl Probes {
         let id = run.id.clone();
         let report = move |answer: Answer| {
             answers.send_if_modified(|answers| {
-                let has_passed = answer.is_ok();
+                let is_last = !matches!(answer, Answer::Failed(_));
                 let is_first = answers.insert(id.clone(), answer).is_none();
-                has_passed || is_first
+                is_last || is_first
             });
         };
         let prober = self.prober.clone();

@@ -24,8 +24,14 @@ pub(crate) enum Progress {
     Failed(String),
 }
 
-/// What a probe last found: that it passed, or why it did not.
-pub(crate) type Answer = Result<(), String>;
+/// What a probe last found.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Answer {
+    Passed,
+    Failed(String),
+    /// Bookend cannot run it at all, for this reason.
+    OutOfReach(String),
+}
 
 pub(crate) struct Evidence<'a> {
     pub facts: Facts<'a>,
@@ -54,7 +60,9 @@ pub(crate) fn assess(wait: &Wait, evidence: &Evidence<'_>) -> Progress {
         let run = facts.observed.runs.get(name);
         let answer = run.and_then(|run| evidence.answers.get(&run.id));
         let last_answer = match answer {
-            Some(Err(why)) => format!(" (the probe's last answer: {why})"),
+            Some(Answer::Failed(why) | Answer::OutOfReach(why)) => {
+                format!(" (the probe's last answer: {why})")
+            }
             _ => String::new(),
         };
         let container = facts.pod.container(name);
@@ -88,12 +96,30 @@ pub(crate) fn assess(wait: &Wait, evidence: &Evidence<'_>) -> Progress {
 
 /// For a sidecar that is running. Kubelet's own result counts too, so that no pod waits longer than kubelet would.
 fn is_ready(sidecar: &Awaited, run: &Run, since: Moment, evidence: &Evidence<'_>) -> bool {
-    let has_passed = evidence.answers.get(&run.id).is_some_and(Result::is_ok);
+    let answer = evidence.answers.get(&run.id);
+    let meets_own = || kubelet_finds_ready(sidecar, run, since, evidence);
+    match (sidecar.criterion, answer) {
+        (_, Some(Answer::Passed)) => true,
+        (Criterion::Annotation, _) => false,
+        // The pod has not asked for the catalogue's check, so one that cannot be run must not fail it.
+        (Criterion::Catalogue | Criterion::Listening, Some(Answer::OutOfReach(_))) => meets_own(),
+        (Criterion::Catalogue | Criterion::Listening, _) => {
+            sidecar.own_criterion.is_probe() && meets_own()
+        }
+        _ => meets_own(),
+    }
+}
+
+fn kubelet_finds_ready(
+    sidecar: &Awaited,
+    run: &Run,
+    since: Moment,
+    evidence: &Evidence<'_>,
+) -> bool {
     let reported = evidence.facts.report_of(run);
-    match sidecar.criterion {
-        Criterion::StartupProbe => has_passed || reported.is_some_and(|status| status.started),
-        Criterion::ReadinessProbe => has_passed || reported.is_some_and(|status| status.ready),
-        Criterion::Annotation | Criterion::Catalogue => has_passed,
+    match sidecar.own_criterion {
+        Criterion::StartupProbe => reported.is_some_and(|status| status.started),
+        Criterion::ReadinessProbe => reported.is_some_and(|status| status.ready),
         // While the hook runs, kubelet reports nothing new of the pod, and creates none of its other containers.
         Criterion::PostStart => {
             let containers = evidence.facts.pod.spec.containers.iter();
@@ -101,7 +127,7 @@ fn is_ready(sidecar: &Awaited, run: &Run, since: Moment, evidence: &Evidence<'_>
             let has_gone_on = others.any(|other| evidence.created.get(&other.name) > Some(&since));
             has_gone_on || reported.is_some_and(|status| status.started)
         }
-        Criterion::Running => true,
+        _ => true,
     }
 }
 
@@ -119,6 +145,8 @@ mod tests {
     #[derive(Default)]
     struct Case {
         side: String,
+        /// More of the configuration.
+        config: &'static str,
         state: Option<State>,
         answer: Option<Answer>,
         reported: &'static str,
@@ -140,7 +168,11 @@ mod tests {
                   spec: {{restartPolicy: OnFailure, containers: [{{name: side, {}}}, {{name: main}}]}}}}",
                 self.side
             ));
-            let plan = plan(&pod, &from_yaml("waitForSidecars: true")).unwrap();
+            let plan = plan(
+                &pod,
+                &from_yaml(&format!("{{waitForSidecars: true, {}}}", self.config)),
+            )
+            .unwrap();
             let run = self.state.map(|state| Run {
                 id: "id".into(),
                 sandbox: String::new(),
@@ -182,11 +214,21 @@ mod tests {
         let ready = "{containerID: 'containerd://id', started: true, ready: true}";
         let earlier_run = "{containerID: 'containerd://old', started: true, ready: true}";
         for (kind, answer, reported, want) in [
-            ("startupProbe", Some(Ok(())), "", true),
+            ("startupProbe", Some(Answer::Passed), "", true),
             ("startupProbe", None, started, true),
             ("startupProbe", None, earlier_run, false),
-            ("readinessProbe", Some(Err("no".into())), started, false),
-            ("readinessProbe", Some(Err("no".into())), ready, true),
+            (
+                "readinessProbe",
+                Some(Answer::Failed("no".into())),
+                started,
+                false,
+            ),
+            (
+                "readinessProbe",
+                Some(Answer::Failed("no".into())),
+                ready,
+                true,
+            ),
         ] {
             let case = Case {
                 answer,
@@ -194,6 +236,30 @@ mod tests {
                 ..Case::running(&format!("{kind}: {PROBE}"))
             };
             assert_eq!(case.is_ready(), want, "{kind} {reported}");
+        }
+    }
+
+    #[test]
+    fn the_catalogues_check_gives_way_to_the_sidecars_probe_and_where_it_cannot_be_run() {
+        let probed = format!("readinessProbe: {PROBE}");
+        let ready = "{containerID: 'containerd://id', ready: true}";
+        let failed = || Answer::Failed("no".into());
+        let out_of_reach = || Answer::OutOfReach("it is in a sandbox".into());
+        for (side, answer, reported, want) in [
+            ("", Answer::Passed, "", true),
+            ("", failed(), ready, false),
+            ("", out_of_reach(), "", true),
+            (&probed, Answer::Passed, "", true),
+            (&probed, failed(), ready, true),
+            (&probed, out_of_reach(), "", false),
+        ] {
+            let case = Case {
+                config: "catalogue: [{name: side, ready: listening, probeWaitsForApp: true}]",
+                answer: Some(answer),
+                reported,
+                ..Case::running(side)
+            };
+            assert_eq!(case.is_ready(), want, "{side} {:?}", case.answer);
         }
     }
 
@@ -243,15 +309,18 @@ mod tests {
                     at: Moment(20),
                 }),
                 answer: Some(answer),
-                ..Case::running(&format!("startupProbe: {PROBE}"))
+                ..Case::running(&format!("readinessProbe: {PROBE}"))
             };
             case.progress()
         };
         let want = "the sidecar side has exited with 0 (the probe's last answer: no)";
         assert_eq!(
-            after_exit(0, Err("no".into())),
+            after_exit(0, Answer::Failed("no".into())),
             Progress::Failed(want.into())
         );
-        assert!(matches!(after_exit(1, Ok(())), Progress::Waiting(_)));
+        assert!(matches!(
+            after_exit(1, Answer::Passed),
+            Progress::Waiting(_)
+        ));
     }
 }

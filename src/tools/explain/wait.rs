@@ -4,7 +4,7 @@ use super::report::Start;
 use crate::model::config;
 use crate::model::pod::Pod;
 use crate::sidecars::start::plan::{Awaited, Criterion, Judge, Plan, Wait, plan};
-use crate::sidecars::start::{self, WAIT};
+use crate::sidecars::start::{self, READY, WAIT};
 
 #[derive(Default)]
 pub(super) struct Findings {
@@ -14,17 +14,21 @@ pub(super) struct Findings {
 }
 
 pub(super) fn explain(pod: &Pod, config: &config::Sidecars) -> Findings {
-    let Some(Plan { wait, mut mistakes }) = plan(pod, config) else {
+    let Some(Plan { wait, mistakes }) = plan(pod, config) else {
         return Findings {
             warnings: idle_annotations(pod),
             ..Findings::default()
         };
     };
+    let mut warnings = mistakes;
     let mut refused = Vec::new();
     for sidecar in wait.iter().flat_map(|wait| &wait.sidecars) {
         if let Judge::Nobody(mistake) = &sidecar.judge {
-            mistakes.retain(|other| other != mistake);
+            warnings.retain(|other| other != mistake);
             refused.push(format!("{}: {mistake}", start::NAME));
+        }
+        if sidecar.criterion == Criterion::Running {
+            warnings.push(warning_of_no_check(&sidecar.name));
         }
     }
     let start = match wait {
@@ -38,8 +42,15 @@ pub(super) fn explain(pod: &Pod, config: &config::Sidecars) -> Findings {
     Findings {
         start: Some(start),
         refused,
-        warnings: mistakes,
+        warnings,
     }
+}
+
+fn warning_of_no_check(sidecar: &str) -> String {
+    format!(
+        "the sidecar {sidecar} has no probe and no check, so the wait ends as soon as it runs; give it a readiness \
+         probe, or a check such as {READY}{sidecar}: listening"
+    )
 }
 
 fn describe(wait: &Wait) -> Start {

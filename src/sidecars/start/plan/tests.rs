@@ -82,6 +82,34 @@ fn the_first_criterion_that_a_sidecar_has_decides() {
 }
 
 #[test]
+fn a_known_sidecar_has_a_check_and_only_daprs_comes_before_a_probe() {
+    let probe = "readinessProbe: {httpGet: {port: 3501}}";
+    for (sidecar, want) in [
+        ("cloudsql-proxy".to_owned(), Criterion::Listening),
+        (
+            format!("cloudsql-proxy, {probe}"),
+            Criterion::ReadinessProbe,
+        ),
+        ("side, image: envoyproxy/envoy".into(), Criterion::Listening),
+        (
+            "side, image: envoyproxy/envoy, command: [sleep]".into(),
+            Criterion::Running,
+        ),
+        ("istio-proxy".into(), Criterion::Catalogue),
+        (format!("daprd, {probe}"), Criterion::Catalogue),
+    ] {
+        let mut pod = pod("dapr.io/sidecar-injected: 'true'", "", "");
+        pod.spec.containers[1] = from_yaml(&format!("{{name: {sidecar}}}"));
+        pod.slim();
+        assert_eq!(
+            planned(&pod).wait.unwrap().sidecars[0].criterion,
+            want,
+            "{sidecar}"
+        );
+    }
+}
+
+#[test]
 fn a_probe_keeps_its_port_its_delay_and_its_timeout() {
     let side = "ports: [{name: db, containerPort: 5432}],
                 startupProbe: {tcpSocket: {port: db}, initialDelaySeconds: 2}";
