@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 use super::metrics::Metrics;
 use super::pods::Entry;
 use crate::admission::hold::{Start, Waiting};
-use crate::clients::cri::{Observed, State};
+use crate::clients::cri::{Observed, Run, State};
 use crate::host::store::Folder;
 use crate::model::config::{Config, Mode};
 use crate::model::pod::Pod;
@@ -22,10 +22,14 @@ use crate::sidecars::start::plan::{Plan, Wait};
 use crate::sidecars::start::probe::Allowance;
 use crate::sidecars::start::probes::Probes;
 use crate::sidecars::start::progress::{Evidence, Progress, assess};
+use crate::sidecars::start::round;
 use crate::sidecars::start::support::{Support, Survey};
 
 /// Events are only hints, and CRI shows an exit later than NRI does. So a wait also looks this often.
 const LOOK_PERIOD: Duration = Duration::from_millis(500);
+/// How often to ask CRI after NRI has told of an exit, and for how long. The next run may be created soon after.
+const CATCH_UP_POLL: Duration = Duration::from_millis(25);
+const CATCH_UP_LIMIT: Duration = Duration::from_secs(1);
 
 struct Waiter<'a> {
     entry: &'a Entry,
@@ -42,11 +46,12 @@ struct Waiter<'a> {
     failed_mains: BTreeSet<String>,
     /// When the first of the pod's regular containers was seen.
     began: Option<Instant>,
+    last_event: Instant,
 }
 
 enum Next {
     AtAnEvent,
-    Soon,
+    After(Duration),
     /// The wait is over for good.
     Never,
 }
@@ -60,7 +65,7 @@ pub(super) async fn run(
 ) -> Infallible {
     let mut objects = entry.object.subscribe();
     let mut configs = services.config.clone();
-    let record = Record::load(folder);
+    let record = read_record(entry, folder).await;
     loop {
         let config = configs.borrow_and_update().clone();
         if record.is_some() || entry.reading(&config).plan.is_some() {
@@ -83,9 +88,27 @@ pub(super) async fn run(
         probes: Probes::new(services.cri.clone(), services.shared(Allowance::default)),
         failed_mains: BTreeSet::new(),
         began: None,
+        last_event: Instant::now(),
     };
     Box::pin(waiter.until_over()).await;
     std::future::pending().await
+}
+
+/// A record that cannot be read may be of a wait that is going on, so nothing is decided without it.
+async fn read_record(entry: &Entry, folder: &Folder) -> Option<Record> {
+    loop {
+        match Record::read(folder) {
+            Ok(record) => return record,
+            Err(error) => report_error(entry, &error),
+        }
+        sleep(LOOK_PERIOD).await;
+    }
+}
+
+fn report_error(entry: &Entry, error: &anyhow::Error) {
+    entry.set_problem(&format!(
+        "cannot follow the wait for the sidecars: {error:#}"
+    ));
 }
 
 /// Tells the NRI handler, and `bookend status`.
@@ -107,29 +130,30 @@ impl Waiter<'_> {
             let config = configs.borrow_and_update().clone();
             answers.mark_unchanged();
             let next = self.look(&config).await.unwrap_or_else(|error| {
-                let problem = format!("cannot follow the wait for the sidecars: {error:#}");
-                self.entry.set_problem(&problem);
-                Next::Soon
+                report_error(self.entry, &error);
+                Next::After(LOOK_PERIOD)
             });
-            if matches!(next, Next::Never) {
-                return;
-            }
+            let pause = match next {
+                Next::AtAnEvent => None,
+                Next::After(pause) => Some(pause),
+                Next::Never => return,
+            };
             tokio::select! {
-                () = self.entry.wake_waiter.notified() => {}
+                () = self.entry.wake_waiter.notified() => self.last_event = Instant::now(),
                 _ = configs.changed() => {}
                 _ = answers.changed() => {}
-                () = sleep(LOOK_PERIOD), if matches!(next, Next::Soon) => {}
+                () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
             }
         }
     }
 
     async fn look(&mut self, config: &Arc<Config>) -> Result<Next> {
-        if self
-            .record
-            .as_ref()
-            .is_some_and(|record| record.progress == Progress::Ready)
+        if let Some(record) = &self.record
+            && record.progress == Progress::Ready
         {
-            return Ok(self.set_free("the wait for the sidecars is over", Next::Never));
+            return self
+                .look_after_release(record.ready_runs.clone(), config)
+                .await;
         }
         let reading = self.entry.reading(config);
         let pod = &reading.pod;
@@ -141,9 +165,7 @@ impl Waiter<'_> {
         self.report_mistakes(mistakes);
         match (wait, &self.record) {
             (Err(why), None) => Ok(self.set_free(&format!("no wait: {why}"), Next::AtAnEvent)),
-            (Err(why), Some(record)) => {
-                self.release(record.mains.clone(), config, "cancelled", why)
-            }
+            (Err(why), Some(_)) => self.release(Vec::new(), config, "cancelled", why),
             (Ok(wait), None) if config.mode_in(&pod.metadata.namespace) == Mode::Observe => {
                 Ok(self.observe(wait))
             }
@@ -152,6 +174,72 @@ impl Waiter<'_> {
             }
             (Ok(wait), _) => self.follow(pod, wait, config).await,
         }
+    }
+
+    /// Begins a new round if the sidecars that were ready have gone, and a main container is to start.
+    async fn look_after_release(
+        &mut self,
+        ready_runs: Vec<String>,
+        config: &Arc<Config>,
+    ) -> Result<Next> {
+        if matches!(self.entry.state.borrow().start, Start::Unplanned) {
+            self.set_free("the wait for the sidecars is over", Next::AtAnEvent);
+        }
+        if ready_runs.is_empty() {
+            return Ok(Next::Never);
+        }
+        let reading = self.entry.reading(config);
+        let pod = &reading.pod;
+        let Some(Plan { wait: Ok(wait), .. }) = &reading.plan else {
+            return Ok(Next::AtAnEvent);
+        };
+        if config.mode_in(&pod.metadata.namespace) != Mode::Enforce
+            || self.entry.object.borrow().is_terminating()
+            || ready_runs.iter().any(|id| self.nri_shows_running(id))
+        {
+            return Ok(Next::AtAnEvent);
+        }
+        let observed = self.services.cri.observe(&self.entry.uid).await?;
+        let facts = Facts {
+            pod,
+            reported: &[],
+            observed: &observed,
+        };
+        let Some(earlier_runs) = round::next(wait, facts, &ready_runs) else {
+            return Ok(self.when_cri_has_caught_up(&observed));
+        };
+        self.begin_round(earlier_runs);
+        self.follow(pod, wait, config).await
+    }
+
+    fn nri_shows_running(&self, id: &str) -> bool {
+        self.entry.state.borrow().running.contains_key(id)
+    }
+
+    fn when_cri_has_caught_up(&self, observed: &Observed) -> Next {
+        let lags = |run: &Run| {
+            matches!(run.state, State::Running { .. }) && !self.nri_shows_running(&run.id)
+        };
+        if self.last_event.elapsed() < CATCH_UP_LIMIT && observed.runs.values().any(lags) {
+            Next::After(CATCH_UP_POLL)
+        } else {
+            Next::AtAnEvent
+        }
+    }
+
+    fn begin_round(&mut self, earlier_runs: Vec<String>) {
+        let reason = "the sidecars that were ready have ended";
+        tracing::info!(pod = self.entry.name(), reason, "waiting again");
+        self.record = Some(Record {
+            earlier_runs,
+            ..Record::new(Vec::new(), Progress::Waiting(reason.into()))
+        });
+        self.began = None;
+        self.hook_support = None;
+        self.entry.state.send_modify(|state| {
+            state.attempts.clear();
+            state.created.clear();
+        });
     }
 
     fn set_free(&self, status: &str, next: Next) -> Next {
@@ -183,25 +271,30 @@ impl Waiter<'_> {
             reported: &reported,
             observed: &runs,
         };
-        let may_be_held = |main: &&String| match &self.record {
-            Some(record) if record.mains.contains(main) => true,
-            _ => !runs.runs.contains_key(*main),
+        let (held, earlier_runs) = match &self.record {
+            Some(record) => (&record.mains[..], record.earlier_runs.clone()),
+            None => (&[][..], round::runs_in_earlier_sandboxes(&runs)),
         };
-        let mains: Vec<_> = wait.mains.iter().filter(may_be_held).cloned().collect();
+        let mains = round::mains(wait, facts, held, &earlier_runs);
         if mains.is_empty() {
             return self.end_with_no_mains(config);
         }
+        let has_run = |name: &String| {
+            runs.runs
+                .get(name)
+                .is_some_and(|run| !earlier_runs.contains(&run.id))
+        };
         let has_begun = pod
             .spec
             .containers
             .iter()
-            .any(|container| runs.runs.contains_key(&container.name));
+            .any(|container| has_run(&container.name));
         if has_begun {
             self.began.get_or_insert_with(Instant::now);
         }
         self.report_failed_mains(&mains, &runs);
 
-        let progress = self.assess(wait, facts);
+        let progress = self.assess(wait, facts, &earlier_runs);
         // The wait outlasts them: even under Never, kubelet runs a container again if the runtime has lost it.
         let have_mains_failed = mains.iter().all(|main| {
             pod.container(main)
@@ -210,7 +303,8 @@ impl Waiter<'_> {
         let status = match &progress {
             _ if have_mains_failed => "failed: the main containers did not start".into(),
             Progress::Ready => {
-                return self.release(mains, config, "ready", "the sidecars are ready");
+                let ready_runs = round::running_sidecars(wait, &runs);
+                return self.release(ready_runs, config, "ready", "the sidecars are ready");
             }
             Progress::Waiting(why) => format!("waiting: {why}"),
             Progress::Failed(why) => format!("failed: {why}"),
@@ -219,7 +313,11 @@ impl Waiter<'_> {
 
         let hook = self.hook_support(wait, config).await;
         // Without a record there can be no hook, but a refusal still holds the mains.
-        let saved = self.save(&mains, &progress, config);
+        let record = Record {
+            earlier_runs,
+            ..Record::new(mains.clone(), progress.clone())
+        };
+        let saved = self.save(record, config);
         let hook = saved.map_err(|error| format!("{error:#}")).and(hook);
         let waiting = Waiting {
             mains,
@@ -229,22 +327,22 @@ impl Waiter<'_> {
         };
         publish(self.entry, Start::Waiting(waiting), Some(status));
         Ok(if has_begun && !have_mains_failed {
-            Next::Soon
+            Next::After(LOOK_PERIOD)
         } else {
             Next::AtAnEvent
         })
     }
 
     fn end_with_no_mains(&mut self, config: &Config) -> Result<Next> {
-        let Some(record) = &self.record else {
+        if self.record.is_none() {
             let status = "no wait: the main containers had started already";
             return Ok(self.set_free(status, Next::Never));
-        };
+        }
         let reason = "the containers that it held are no longer main containers";
-        self.release(record.mains.clone(), config, "cancelled", reason)
+        self.release(Vec::new(), config, "cancelled", reason)
     }
 
-    fn assess(&self, wait: &Wait, facts: Facts<'_>) -> Progress {
+    fn assess(&self, wait: &Wait, facts: Facts<'_>, earlier_runs: &[String]) -> Progress {
         // This also ends a held container whose stop signal runc would ignore.
         if self.entry.object.borrow().is_terminating() {
             return Progress::Failed("the pod is being deleted".into());
@@ -252,6 +350,7 @@ impl Waiter<'_> {
         let answers = self.probes.answers();
         let evidence = Evidence {
             facts,
+            earlier_runs,
             created: &self.entry.state.borrow().created,
             answers: &answers.borrow(),
         };
@@ -272,11 +371,7 @@ impl Waiter<'_> {
         self.hook_support.insert(support).clone()
     }
 
-    fn save(&mut self, mains: &[String], progress: &Progress, config: &Config) -> Result<()> {
-        let record = Record {
-            mains: mains.to_vec(),
-            progress: progress.clone(),
-        };
+    fn save(&mut self, record: Record, config: &Config) -> Result<()> {
         if self.record.as_ref() != Some(&record) {
             record.save(self.folder, &config.tokens.selinux_context)?;
             self.record = Some(record);
@@ -284,32 +379,47 @@ impl Waiter<'_> {
         Ok(())
     }
 
+    /// With no `ready_runs`, the pod never waits again.
     fn release(
         &mut self,
-        mains: Vec<String>,
+        ready_runs: Vec<String>,
         config: &Config,
         outcome: &str,
         reason: &str,
     ) -> Result<Next> {
-        // Where nothing is recorded, no hook is waiting to read this.
-        if self.record.is_some() {
-            self.save(&mains, &Progress::Ready, config)?;
+        // A pod that was never seen waiting has no hook to read this, and goes on without the record if it has to.
+        let mains = self.record.as_ref().map(|record| record.mains.clone());
+        let is_awaited = mains.is_some();
+        let record = Record {
+            ready_runs,
+            ..Record::new(mains.unwrap_or_default(), Progress::Ready)
+        };
+        match self.save(record.clone(), config) {
+            Err(error) if is_awaited => return Err(error),
+            _ => self.record = Some(record),
         }
+        self.probes.end_all();
         let waited = self.began.map(|at| at.elapsed()).unwrap_or_default();
         let seconds = format!("{:.2}", waited.as_secs_f64());
         tracing::info!(pod = self.entry.name(), reason, %seconds, "released");
         self.metrics.wait_ended(&self.namespace(), outcome);
         self.metrics.waited(waited);
-        Ok(self.set_free(&format!("released after {seconds}s: {reason}"), Next::Never))
+        Ok(self.set_free(
+            &format!("released after {seconds}s: {reason}"),
+            Next::AtAnEvent,
+        ))
     }
 
     fn report_failed_mains(&mut self, mains: &[String], runs: &Observed) {
-        let reason = match self.record.as_ref().map(|record| &record.progress) {
-            Some(Progress::Waiting(why) | Progress::Failed(why)) => why.clone(),
-            _ => return,
+        let Some(record) = &self.record else {
+            return;
+        };
+        let (Progress::Waiting(reason) | Progress::Failed(reason)) = &record.progress else {
+            return;
         };
         for (container, run) in runs.runs.iter().filter(|(name, _)| mains.contains(name)) {
-            let has_exited = matches!(run.state, State::Exited { .. });
+            let has_exited =
+                matches!(run.state, State::Exited { .. }) && !record.earlier_runs.contains(&run.id);
             let is_deleted = self.entry.object.borrow().is_terminating();
             if has_exited && !is_deleted && self.failed_mains.insert(run.id.clone()) {
                 tracing::warn!(pod = self.entry.name(), container, reason, "not started");

@@ -1,7 +1,8 @@
 //! The start hook: this program again, which runc runs inside a main container just before that container's program.
 //!
 //! It waits on a file that the daemon writes, and so needs neither the daemon nor anything of the image. A later
-//! release's daemon may write the file for an earlier release's hook, so the file and the arguments never change.
+//! release's daemon may write the file for an earlier release's hook, so the arguments never change, and the
+//! file only gains fields.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -30,11 +31,26 @@ pub(crate) struct Record {
     /// The main containers that had not started when the wait began.
     pub mains: Vec<String>,
     pub progress: Progress,
+    /// The ids of the runs that had ended before this round of the wait began.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_runs: Vec<String>,
+    /// The ids of the sidecars' runs that were found ready. With none, the pod never waits again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ready_runs: Vec<String>,
 }
 
 impl Record {
-    pub(crate) fn load(folder: &Folder) -> Option<Self> {
-        folder.load(RECORD)
+    pub(crate) fn new(mains: Vec<String>, progress: Progress) -> Self {
+        Self {
+            mains,
+            progress,
+            earlier_runs: Vec::new(),
+            ready_runs: Vec::new(),
+        }
+    }
+
+    pub(crate) fn read(folder: &Folder) -> Result<Option<Self>> {
+        folder.read(RECORD)
     }
 
     pub(crate) fn save(&self, folder: &Folder, selinux_context: &str) -> Result<()> {
@@ -54,7 +70,9 @@ impl Record {
 /// The main containers that may not run yet, as the daemon last recorded it.
 pub(crate) fn held_mains(state_folder: &Path, uid: &str) -> Vec<String> {
     match store::peek(state_folder, uid, RECORD) {
-        Some(Record { mains, progress }) if progress != Progress::Ready => mains,
+        Some(Record {
+            mains, progress, ..
+        }) if progress != Progress::Ready => mains,
         _ => Vec::new(),
     }
 }
@@ -183,7 +201,7 @@ mod tests {
             (Progress::Ready, vec![]),
         ] {
             let mains = vec!["main".into()];
-            folder.save(RECORD, &Record { mains, progress }).unwrap();
+            folder.save(RECORD, &Record::new(mains, progress)).unwrap();
             assert_eq!(held_mains(root.path(), "a-1"), want);
         }
     }

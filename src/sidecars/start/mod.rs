@@ -1,8 +1,8 @@
 //! Holds a pod's main containers until its sidecars are ready.
 //!
-//! `plan` says what to wait for, and `progress` says how far the wait is. Both are pure. `probe` asks one sidecar,
-//! and `probes` keeps that going for a pod. `hook` is the program that waits inside a main container, and `support` says
-//! where the node can run it.
+//! `plan` says what to wait for, `round` says whom to hold, and `progress` says how far the wait is. All three are pure.
+//! `probe` asks one sidecar, or looks at its `sockets`, and `probes` keeps that going for a pod. `hook` is the program
+//! that waits inside a main container, and `support` says where the node can run it.
 
 #[cfg(node)]
 pub(crate) mod hook;
@@ -13,6 +13,8 @@ pub(crate) mod probe;
 pub(crate) mod probes;
 #[cfg(node)]
 pub(crate) mod progress;
+#[cfg(node)]
+pub(crate) mod round;
 #[cfg(node)]
 mod sockets;
 #[cfg(node)]

@@ -56,6 +56,11 @@ impl Probes {
         });
     }
 
+    pub(crate) fn end_all(&mut self) {
+        self.going.clear();
+        self.answers.send_modify(BTreeMap::clear);
+    }
+
     fn begin(&self, test: &Test, run: &Run) -> Going {
         let answers = self.answers.clone();
         let id = run.id.clone();

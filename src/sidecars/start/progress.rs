@@ -18,7 +18,7 @@ const REASON_CHARS: usize = 600;
 #[serde(tag = "state", content = "reason", rename_all = "lowercase")]
 pub(crate) enum Progress {
     Waiting(String),
-    /// The mains may run. A pod never leaves this state.
+    /// The mains may run.
     Ready,
     /// The mains are not to run.
     Failed(String),
@@ -35,6 +35,8 @@ pub(crate) enum Answer {
 
 pub(crate) struct Evidence<'a> {
     pub facts: Facts<'a>,
+    /// The ids of the runs that had ended before this round began.
+    pub earlier_runs: &'a [String],
     /// When kubelet last asked to create each container, by name.
     pub created: &'a BTreeMap<String, Moment>,
     /// By the container's id.
@@ -67,7 +69,10 @@ pub(crate) fn assess(wait: &Wait, evidence: &Evidence<'_>) -> Progress {
         };
         let container = facts.pod.container(name);
         let has_finished = container.is_some_and(|sidecar| facts.finished(sidecar).is_ok());
+        let is_earlier = run.is_some_and(|run| evidence.earlier_runs.contains(&run.id));
         let why = match (&sidecar.judge, run.map(|run| (run, run.state))) {
+            // The mains have been running without it.
+            _ if has_finished && is_earlier => continue,
             (_, Some((_, State::Exited { code, .. }))) if has_finished => {
                 let reason = format!("the sidecar {name} has exited with {code}{last_answer}");
                 return Progress::Failed(text::clip(&reason, REASON_CHARS));
@@ -151,6 +156,7 @@ mod tests {
         answer: Option<Answer>,
         reported: &'static str,
         main_created: Option<Moment>,
+        earlier_runs: Vec<String>,
     }
 
     impl Case {
@@ -190,6 +196,7 @@ mod tests {
                     reported: &[from_yaml(self.reported)],
                     observed: &runs,
                 },
+                earlier_runs: &self.earlier_runs,
                 created: &created.into_iter().collect(),
                 answers: &answers.into_iter().collect(),
             };
@@ -297,6 +304,21 @@ mod tests {
                 ..Case::running(&format!("livenessProbe: {PROBE}"))
             };
             assert_eq!(matches!(case.progress(), Progress::Failed(_)), want_failed);
+        }
+    }
+
+    #[test]
+    fn a_later_round_waits_only_for_the_sidecars_that_will_run_again() {
+        for (code, want_ready) in [(0, true), (143, false)] {
+            let case = Case {
+                state: Some(State::Exited {
+                    code,
+                    at: Moment(20),
+                }),
+                earlier_runs: vec!["id".into()],
+                ..Case::default()
+            };
+            assert_eq!(case.is_ready(), want_ready, "{code}");
         }
     }
 
