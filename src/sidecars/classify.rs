@@ -207,10 +207,25 @@ impl<'a> Reader<'a> {
                 .or(entry.and_then(|e| e.timeout).map(|span| span.0)),
             exits_zero: known
                 .is_some_and(|(entry, sign)| entry.exits_zero && sign != Sign::Inconclusive),
-            exit_code: self
-                .value_for(EXIT_CODE, name, exit_code)
-                .unwrap_or(config.exit_code),
+            exit_code: self.exit_code(sidecar, config),
         }
+    }
+
+    /// Kubelet cannot tell a stop from a crash. A code that matched a rule would restart the sidecar, or the whole pod,
+    /// after every stop.
+    fn exit_code(&mut self, sidecar: &Container, config: &config::Sidecars) -> ExitCode {
+        let name = &sidecar.name;
+        let asked_for = self
+            .value_for(EXIT_CODE, name, exit_code)
+            .unwrap_or(config.exit_code);
+        if asked_for == ExitCode::Keep && !sidecar.restart_policy_rules.is_empty() {
+            let why = format!(
+                "{name} cannot keep its exit code, which could match one of its restartPolicyRules, so it exits with 0"
+            );
+            self.mistake(why, false);
+            return ExitCode::Neutral;
+        }
+        asked_for
     }
 }
 

@@ -351,3 +351,18 @@ fn a_shipper_that_an_annotation_makes_a_sidecar_keeps_its_order_and_its_delay() 
         assert_eq!((manner.order, manner.delay.as_secs()), (20, 5), "{shipper}");
     }
 }
+
+#[test]
+fn a_sidecar_does_not_keep_a_code_that_could_restart_the_pod() {
+    let rule = "{action: RestartAllContainers, exitCodes: {operator: NotIn, values: [0]}}";
+    let containers = format!("app + istio-proxy, restartPolicyRules: [{rule}]");
+    for (metadata, config) in [(&*own("exit-code: keep"), ""), ("", "exitCode: keep")] {
+        let roles = roles(metadata, &containers, config);
+        assert_eq!(letters(&roles), "MS");
+        assert_eq!(
+            roles.members[1].manner.unwrap().exit_code,
+            ExitCode::Neutral
+        );
+        assert!(roles.mistakes[0].contains("restartPolicyRules"));
+    }
+}
