@@ -20,13 +20,14 @@ use super::pods::Entry;
 use crate::clients::cri::{Cri, Observed};
 use crate::host::store::Folder;
 use crate::model::config::Mode;
-use crate::model::pod::Pod;
+use crate::model::pod::{ContainerStatus, Pod};
 use crate::model::time::Moment;
 use crate::sidecars::classify::Roles;
 use crate::sidecars::decide::{
     Target, Verdict, code_is_moot, decide_from, ended_by_itself_after, never,
 };
 use crate::sidecars::ending::Facts;
+use crate::sidecars::hanging::hang;
 use crate::sidecars::reading::Reading;
 use crate::sidecars::stop::{Outcome, stop};
 
@@ -40,6 +41,7 @@ pub(super) struct Stopper<'a> {
     tracker: &'a TaskTracker,
     /// The mistakes in the pod's annotations that have been reported.
     mistakes: Vec<String>,
+    has_reported_unstarted: bool,
     exits: Exits,
     attempts: Attempts,
     stops: FuturesUnordered<JoinHandle<(Target, Result<Outcome>)>>,
@@ -82,6 +84,7 @@ impl<'a> Stopper<'a> {
             metrics,
             tracker,
             mistakes: Vec::new(),
+            has_reported_unstarted: false,
             exits: Exits::default(),
             attempts: Attempts::default(),
             stops: FuturesUnordered::new(),
@@ -136,6 +139,7 @@ impl<'a> Stopper<'a> {
             ));
         }
         let reported = self.entry.container_statuses.lock().clone();
+        self.report_unstarted(pod, roles, &reported);
         let code_is_irrelevant = |name: &str| code_is_moot(pod, roles, name);
         let runs = self
             .exits
@@ -234,6 +238,19 @@ impl<'a> Stopper<'a> {
             );
             self.metrics
                 .observed(&pod.metadata.namespace, "sidecars", "cut_short");
+            self.entry.set_problem(&reason);
+        }
+    }
+
+    /// There is nothing to stop, and only a person can end such a pod.
+    fn report_unstarted(&mut self, pod: &Pod, roles: &Roles, reported: &[ContainerStatus]) {
+        let Some(reason) =
+            hang(pod, reported, roles, &[]).and_then(|hang| hang.why_pending(reported))
+        else {
+            return;
+        };
+        if !std::mem::replace(&mut self.has_reported_unstarted, true) {
+            tracing::warn!(pod = self.entry.name(), reason, "cannot end");
             self.entry.set_problem(&reason);
         }
     }

@@ -43,6 +43,32 @@ pub(crate) struct Hang {
     pub not_started: Vec<String>,
 }
 
+/// Kubelet's reason why a container does not start, if it is a failure and not only a matter of time.
+pub(crate) fn failure_to_start<'a>(statuses: &'a [ContainerStatus], name: &str) -> Option<&'a str> {
+    const PASSING: [&str; 4] = [
+        "",
+        "ContainerCreating",
+        "PodInitializing",
+        "CrashLoopBackOff",
+    ];
+    let status = statuses.iter().find(|status| status.name == name)?;
+    let reason = status.state.waiting.as_ref()?.reason.as_str();
+    (!PASSING.contains(&reason)).then_some(reason)
+}
+
+impl Hang {
+    /// What to tell the pod's owner, if a sidecar cannot start. Kubelet keeps such a pod Pending, whatever else has ended.
+    pub(crate) fn why_pending(&self, statuses: &[ContainerStatus]) -> Option<String> {
+        self.not_started.iter().find_map(|sidecar| {
+            let reason = failure_to_start(statuses, sidecar)?;
+            Some(format!(
+                "the main containers have finished, but the sidecar {sidecar} has not started ({reason}), and kubelet \
+                 ends no pod before that; correct the sidecar, as with kubectl set image, or delete the pod"
+            ))
+        })
+    }
+}
+
 /// `likely` are mains that count as sidecars here.
 pub(crate) fn hang(
     pod: &Pod,
@@ -80,6 +106,21 @@ mod tests {
     use super::*;
     use crate::model::pod::tests::from_yaml;
     use crate::sidecars::classify::classify;
+
+    #[test]
+    fn only_a_sidecar_that_fails_to_start_is_reported() {
+        let hang = Hang {
+            not_started: vec!["db".into()],
+            ..Hang::default()
+        };
+        for (reason, want) in [("ImagePullBackOff", true), ("ContainerCreating", false)] {
+            let status = from_yaml(&format!(
+                "{{name: db, state: {{waiting: {{reason: {reason}}}}}}}"
+            ));
+            let why = hang.why_pending(&[status]);
+            assert_eq!(why.is_some_and(|why| why.contains(reason)), want);
+        }
+    }
 
     #[test]
     fn a_pod_hangs_when_its_work_is_done_for_good_and_a_sidecar_is_not() {

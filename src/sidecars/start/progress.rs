@@ -10,6 +10,7 @@ use crate::model::runs::{Run, State};
 use crate::model::text;
 use crate::model::time::Moment;
 use crate::sidecars::ending::Facts;
+use crate::sidecars::hanging::failure_to_start;
 
 /// The most characters of a reason. It becomes a termination message, and an event.
 const REASON_CHARS: usize = 600;
@@ -87,7 +88,10 @@ pub(crate) fn assess(wait: &Wait, evidence: &Evidence<'_>) -> Progress {
             (_, Some((_, State::Exited { code, .. }))) => {
                 format!("it has exited with {code}, and may be restarted")
             }
-            _ => Criterion::Running.unmet().into(),
+            _ => match failure_to_start(facts.reported, name) {
+                Some(reason) => format!("{} ({reason})", Criterion::Running.unmet()),
+                None => Criterion::Running.unmet().into(),
+            },
         };
         reasons.push(format!(
             "the sidecar {name} is not ready: {why}{last_answer}"
@@ -213,6 +217,14 @@ mod tests {
         assert!(Case::running("").is_ready());
         let want = "the sidecar side is not ready: it has not started";
         assert_eq!(Case::default().progress(), Progress::Waiting(want.into()));
+        let unpullable = Case {
+            reported: "{name: side, state: {waiting: {reason: ErrImagePull}}}",
+            ..Case::default()
+        };
+        assert_eq!(
+            unpullable.progress(),
+            Progress::Waiting(format!("{want} (ErrImagePull)"))
+        );
     }
 
     #[test]
