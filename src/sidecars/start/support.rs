@@ -23,6 +23,8 @@ use crate::host::{self, HOST_PATH};
 /// runc can be replaced with no restart of containerd, so its version is read again after this long.
 const SURVEY_LIFE: Duration = Duration::from_secs(60);
 const VERSION_TIME: Duration = Duration::from_secs(10);
+/// crun's `start` only writes to a FIFO, and so never waits. This is the oldest version that the hook has been run under.
+const OLDEST_CRUN: [u32; 2] = [1, 23];
 
 /// For each runtime handler, that the hook is safe, or why it is not.
 #[derive(Debug, Default)]
@@ -94,8 +96,8 @@ impl Survey {
 /// The program comes from containerd's configuration, and never from a pod.
 async fn check_handler(handler: &Handler, search_path: &OsStr) -> Result<()> {
     let program = handler.program();
-    let program =
-        program.with_context(|| format!("its runtime, {}, is not runc", handler.runtime_type))?;
+    let program = program
+        .with_context(|| format!("its runtime, {}, is not runc or crun", handler.runtime_type))?;
     let mut command = tokio::process::Command::new(program);
     command
         .arg("--version")
@@ -103,29 +105,34 @@ async fn check_handler(handler: &Handler, search_path: &OsStr) -> Result<()> {
         .env("PATH", search_path);
     let output = host::run_on_host(command, VERSION_TIME).await;
     let output = output.with_context(|| format!("cannot run {program} --version"))?;
-    let said = String::from_utf8_lossy(&output.stdout);
+    check_version(program, &String::from_utf8_lossy(&output.stdout))
+}
+
+/// Where a runtime's `start` waits for the hook, kubelet never gets to a sidecar that is listed after the main container.
+fn check_version(program: &str, said: &str) -> Result<()> {
     // A wrapper, such as NVIDIA's, tells its own version first.
-    let version = said
-        .lines()
-        .find_map(|line| line.strip_prefix("runc version "));
-    let version = version.with_context(|| format!("its runtime, {program}, is not runc"))?;
+    let mut named = said.lines().filter_map(|line| line.split_once(" version "));
+    let found = named.find(|(runtime, _)| ["runc", "crun"].contains(runtime));
+    let (runtime, version) =
+        found.with_context(|| format!("its runtime, {program}, is not runc or crun"))?;
+    let returns_at_once = match runtime {
+        "runc" => runc_returns_at_once(version),
+        _ => version_numbers(version)[..] >= OLDEST_CRUN[..],
+    };
     ensure!(
-        start_returns_at_once(version),
-        "runc {version} is not known to return from a start while a hook runs"
+        returns_at_once,
+        "{runtime} {version} is not known to return from a start while a hook runs"
     );
     Ok(())
 }
 
-/// Where `runc start` waits for the hook, kubelet never gets to a sidecar that is listed after the main container.
-///
-/// That it does not wait is a side effect of a fix, and no promise. So a new minor version is added here only when
-/// its `standard_init_linux.go` still closes the exec FIFO before it runs the hooks.
-fn start_returns_at_once(version: &str) -> bool {
+/// runc closes its exec FIFO before it runs the hooks from 1.4.0 on. Two earlier lines were given the same change.
+fn runc_returns_at_once(version: &str) -> bool {
     match version_numbers(version)[..] {
         [1, 2, patch] => patch >= 8,
         [1, 3, patch] => patch >= 3,
         [1, 4, 0] => !version.contains("rc"),
-        [1, 4 | 5, _] => true,
+        [major, minor, ..] => (major, minor) >= (1, 4),
         _ => false,
     }
 }
@@ -175,25 +182,31 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_hook_is_only_for_the_versions_of_runc_that_are_known_not_to_wait() {
-        for version in [
-            "1.2.8",
-            "1.3.3-0ubuntu1~22.04.2",
-            "1.4.0",
-            "1.4.3-1",
-            "1.5.1",
+    fn the_hook_is_for_every_version_from_the_first_that_does_not_wait() {
+        for said in [
+            "runc version 1.2.8",
+            "runc version 1.3.3-0ubuntu1~22.04.2",
+            "runc version 1.4.0",
+            "runc version 1.4.3-1",
+            "runc version 1.6.0-rc.1",
+            "runc version 2.0.0",
+            "NVIDIA Container Runtime version 1.17.0\nrunc version 1.5.1",
+            "crun version 1.23.1",
+            "crun version 2.0",
         ] {
-            assert!(start_returns_at_once(version), "{version}");
+            assert!(check_version("program", said).is_ok(), "{said}");
         }
-        for version in [
-            "1.1.15+ds1",
-            "1.2.7",
-            "1.3.2",
-            "1.4.0-rc.2",
-            "1.6.0",
-            "unknown",
+        for said in [
+            "runc version 1.1.15+ds1",
+            "runc version 1.2.7",
+            "runc version 1.3.2",
+            "runc version 1.4.0-rc.2",
+            "runc version unknown",
+            "crun version 1.8.1",
+            "crun version UNKNOWN",
+            "runsc version release-20250101.0",
         ] {
-            assert!(!start_returns_at_once(version), "{version}");
+            assert!(check_version("program", said).is_err(), "{said}");
         }
     }
 }
