@@ -20,25 +20,33 @@ use crate::model::time::Moment;
 use crate::providers;
 use crate::sidecars::reading::{LastReading, Reading};
 
+/// What the API server last said of whether a pod exists.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum Presence {
+    #[default]
+    Present,
+    /// A list left it out. It may have been deleted, or the list may be older than the pod.
+    Unlisted,
+    Deleted,
+}
+
 /// The pod, as the API server last showed it or as the state folder has it.
 #[derive(Clone, Default)]
 pub(super) struct Object {
     pub pod: Option<Arc<Pod>>,
-    pub is_deleted: bool,
+    presence: Presence,
 }
 
 impl Object {
+    /// Whether the pod is to be cleared away, once the runtime has nothing of it running.
     pub(super) fn has_ended(&self) -> bool {
-        self.is_deleted || self.pod.as_ref().is_some_and(|pod| pod.has_ended())
+        self.presence != Presence::Present || self.pod.as_ref().is_some_and(|pod| pod.has_ended())
     }
 
-    /// Whether kubelet is stopping the pod's containers, or has.
+    /// Whether kubelet is known to be stopping the pod's containers, or to have stopped them.
     pub(super) fn is_terminating(&self) -> bool {
-        self.has_ended()
-            || self
-                .pod
-                .as_ref()
-                .is_some_and(|pod| pod.metadata.deletion_timestamp.is_some())
+        let says_so = |pod: &Pod| pod.has_ended() || pod.metadata.deletion_timestamp.is_some();
+        self.presence == Presence::Deleted || self.pod.as_deref().is_some_and(says_so)
     }
 }
 
@@ -169,7 +177,18 @@ impl Entry {
     }
 
     pub(super) fn mark_deleted(&self) {
-        self.object.send_modify(|object| object.is_deleted = true);
+        self.object
+            .send_modify(|object| object.presence = Presence::Deleted);
+    }
+
+    fn mark_unlisted(&self) {
+        self.object.send_if_modified(|object| {
+            let is_news = object.presence == Presence::Present;
+            if is_news {
+                object.presence = Presence::Unlisted;
+            }
+            is_news
+        });
     }
 }
 
@@ -214,17 +233,17 @@ impl Pods {
 
     /// Takes a new or changed pod from the watch, and gives its entry if it has one.
     pub(super) fn apply(&self, pod: Pod) -> Option<Arc<Entry>> {
-        self.update(pod, false)
+        self.update(pod, Presence::Present)
     }
 
     pub(super) fn delete(&self, pod: Pod) -> Option<Arc<Entry>> {
-        self.update(pod, true)
+        self.update(pod, Presence::Deleted)
     }
 
-    fn update(&self, mut pod: Pod, is_deleted: bool) -> Option<Arc<Entry>> {
+    fn update(&self, mut pod: Pod, presence: Presence) -> Option<Arc<Entry>> {
         let mut by_uid = self.by_uid.lock();
         let is_mirror = pod.annotation("kubernetes.io/config.mirror").is_some();
-        let is_over = is_deleted || pod.has_ended();
+        let is_over = presence == Presence::Deleted || pod.has_ended();
         if is_mirror || (is_over && !by_uid.contains_key(&pod.metadata.uid)) {
             return None;
         }
@@ -236,12 +255,11 @@ impl Pods {
             pod.status.phase = String::new();
         }
         entry.object.send_if_modified(|object| {
-            let has_changed =
-                object.is_deleted != is_deleted || object.pod.as_deref() != Some(&pod);
+            let has_changed = object.presence != presence || object.pod.as_deref() != Some(&pod);
             if has_changed {
                 *object = Object {
                     pod: Some(Arc::new(pod)),
-                    is_deleted,
+                    presence,
                 };
             }
             has_changed
@@ -250,7 +268,7 @@ impl Pods {
         Some(entry)
     }
 
-    /// Takes a full list. Any other pod is gone.
+    /// Takes a full list. Any other pod is served for as long as the runtime has it running.
     pub(super) fn replace(&self, pods: Vec<Pod>) -> Vec<Arc<Entry>> {
         let listed: HashSet<_> = pods
             .into_iter()
@@ -259,19 +277,24 @@ impl Pods {
         self.is_listed.store(true, Ordering::Relaxed);
         let all = self.all();
         for entry in all.iter().filter(|entry| !listed.contains(&entry.uid)) {
-            entry.mark_deleted();
+            entry.mark_unlisted();
         }
         all
     }
 
     /// Takes a pod from the state folder, unless the watch has told of it.
     pub(super) fn restore(&self, uid: &str, pod: Option<Pod>) {
+        let presence = if self.is_listed() {
+            Presence::Unlisted
+        } else {
+            Presence::Present
+        };
         self.entry(uid).object.send_if_modified(|object| {
             let is_unknown = object.pod.is_none();
             if is_unknown {
                 *object = Object {
                     pod: pod.map(Arc::new),
-                    is_deleted: self.is_listed(),
+                    presence,
                 };
             }
             is_unknown
@@ -338,6 +361,25 @@ mod tests {
             ["stored", "listed", "late"].map(has_ended),
             [true, false, true]
         );
+    }
+
+    #[test]
+    fn a_pod_is_terminating_only_if_the_api_server_has_said_so() {
+        let pods = Pods::default();
+        let object = |uid| pods.get(uid).unwrap().object.borrow().clone();
+        pods.apply(pod("seen", ""));
+        pods.restore("stored", Some(pod("stored", "")));
+        pods.apply(pod("deleted", ""));
+        pods.delete(pod("deleted", ""));
+        pods.replace(Vec::new());
+        pods.restore("late", Some(pod("late", "")));
+        assert!(object("deleted").is_terminating());
+        for uid in ["seen", "stored", "late"] {
+            assert!(!object(uid).is_terminating(), "{uid}");
+            assert!(object(uid).has_ended(), "{uid}");
+            pods.apply(pod(uid, ""));
+            assert!(!object(uid).has_ended(), "{uid}");
+        }
     }
 
     #[test]

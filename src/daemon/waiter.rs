@@ -271,10 +271,11 @@ impl Waiter<'_> {
             reported: &reported,
             observed: &runs,
         };
-        let (held, earlier_runs) = match &self.record {
-            Some(record) => (&record.mains[..], record.earlier_runs.clone()),
-            None => (&[][..], round::runs_in_earlier_sandboxes(&runs)),
+        let earlier_runs = match &self.record {
+            Some(record) => record.earlier_runs.clone(),
+            None => round::runs_in_earlier_sandboxes(&runs),
         };
+        let held = self.record.as_ref().map_or(&[][..], |record| &record.mains);
         let mains = round::mains(wait, facts, held, &earlier_runs);
         if mains.is_empty() {
             return self.end_with_no_mains(config);
@@ -447,5 +448,35 @@ impl Waiter<'_> {
     fn namespace(&self) -> String {
         let pod = self.entry.pod().unwrap_or_default();
         pod.metadata.namespace.clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use tokio::time::timeout;
+
+    use super::*;
+    use crate::host::store::Store;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_record_that_cannot_be_read_is_not_taken_for_no_wait() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = Store::open(root.path()).unwrap().folder("a-1").unwrap();
+        let entry = Entry::default();
+        assert_eq!(read_record(&entry, &folder).await, None);
+
+        let in_its_place = folder.path.join("start/state.json");
+        fs::create_dir_all(&in_its_place).unwrap();
+        let mut reading = std::pin::pin!(read_record(&entry, &folder));
+        assert!(timeout(LOOK_PERIOD * 10, &mut reading).await.is_err());
+        let problem = entry.state.borrow().last_problem.clone();
+        assert!(problem.unwrap().contains("cannot read"));
+
+        fs::remove_dir(&in_its_place).unwrap();
+        let record = Record::new(vec!["main".into()], Progress::Waiting("db".into()));
+        fs::write(&in_its_place, serde_json::to_vec(&record).unwrap()).unwrap();
+        assert_eq!(reading.await, Some(record));
     }
 }
