@@ -107,7 +107,10 @@ pub(crate) fn assess(wait: &Wait, evidence: &Evidence<'_>) -> Progress {
 fn is_ready(sidecar: &Awaited, run: &Run, since: Moment, evidence: &Evidence<'_>) -> bool {
     let answer = evidence.answers.get(&run.id);
     let meets_own = || kubelet_finds_ready(sidecar, run, since, evidence);
+    let has_hook = sidecar.own_criterion == Criterion::PostStart;
     match (sidecar.criterion, answer) {
+        // A hook that waits for the proxy knows better than its first socket does.
+        (Criterion::Listening, Some(Answer::Passed)) if has_hook => meets_own(),
         (_, Some(Answer::Passed)) => true,
         (Criterion::Annotation, _) => false,
         // The pod has not asked for the catalogue's check, so one that cannot be run must not fail it.
@@ -262,12 +265,17 @@ mod tests {
     fn the_catalogues_check_gives_way_to_the_sidecars_probe_and_where_it_cannot_be_run() {
         let probed = format!("readinessProbe: {PROBE}");
         let ready = "{containerID: 'containerd://id', ready: true}";
+        let hooked = "lifecycle: {postStart: {}}";
+        let started = "{containerID: 'containerd://id', started: true}";
         let failed = || Answer::Failed("no".into());
         let out_of_reach = || Answer::OutOfReach("it is in a sandbox".into());
         for (side, answer, reported, want) in [
             ("", Answer::Passed, "", true),
             ("", failed(), ready, false),
             ("", out_of_reach(), "", true),
+            (hooked, Answer::Passed, "", false),
+            (hooked, Answer::Passed, started, true),
+            (hooked, failed(), started, false),
             (&probed, Answer::Passed, "", true),
             (&probed, failed(), ready, true),
             (&probed, out_of_reach(), "", false),
