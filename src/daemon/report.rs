@@ -11,7 +11,6 @@ use crate::host::gate_folder::GateFolder;
 use crate::model::config::Config;
 use crate::model::status::{Identity, Link, PodStatus, Status};
 use crate::providers::plan::Plan;
-use crate::sidecars::classify::classify;
 use crate::sidecars::hanging;
 
 pub(super) struct Reporter {
@@ -74,10 +73,10 @@ fn link(condition: Condition) -> Link {
     }
 }
 
-fn pod_status(entry: &Entry, config: &Config) -> Option<PodStatus> {
+fn pod_status(entry: &Entry, config: &Arc<Config>) -> Option<PodStatus> {
     let pod = entry.pod()?;
-    let roles = classify(&pod, &config.sidecars);
-    let hang = hanging::hang(&pod, &entry.container_statuses.lock(), &roles, &[]);
+    let roles = &entry.reading(config).roles;
+    let hang = hanging::hang(&pod, &entry.container_statuses.lock(), roles, &[]);
     let state = entry.state.borrow();
     let not_begun = Preparation::default();
     let providers = state.provider_names(config);

@@ -26,6 +26,19 @@ pub(crate) const PROBE_RATE: Rate = Rate {
 };
 /// An exec probe starts several processes, and counts as this many probes.
 pub(crate) const EXEC_PROBE_COST: f64 = 40.0;
+/// A look at a sidecar's sockets has the kernel go through all of the node's, and counts as this many probes.
+pub(crate) const LISTENER_PROBE_COST: f64 = 10.0;
+/// What one such look reads: the first process's descendants, the descriptors of them all, and each table of sockets.
+pub(crate) const LISTENER_PROCESSES: usize = 32;
+pub(crate) const LISTENER_DESCRIPTORS: usize = 1024;
+pub(crate) const LISTENER_TABLE_BYTES: u64 = 1 << 20;
+/// Values in an annotation's YAML, and its lists and mappings inside one another.
+pub(crate) const ANNOTATION_VALUES: usize = 256;
+pub(crate) const ANNOTATION_DEPTH: usize = 8;
+/// A pod's keys that are tried against one of the catalogue's markers with a `*`. They are tried for each container.
+pub(crate) const MARKER_KEYS: usize = 1000;
+/// The last parts of an image's name at which one of the catalogue's patterns can begin.
+pub(crate) const IMAGE_PARTS: usize = 8;
 
 /// Files that one pod's Vault annotations define.
 pub const VAULT_FILES: usize = 128;

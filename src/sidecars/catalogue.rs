@@ -3,7 +3,7 @@
 use crate::model::config::catalogue::BUILT_IN;
 pub use crate::model::config::catalogue::{Entry, Kind};
 use crate::model::pod::{Container, Pod};
-use crate::model::text;
+use crate::model::{limits, text};
 
 pub const DEFAULT_ORDER: u8 = 50;
 
@@ -27,15 +27,17 @@ fn repository(image: &str) -> &str {
 
 impl Entry {
     fn matches_image(&self, image: &str) -> bool {
+        if self.images.is_empty() {
+            return false;
+        }
         let name = repository(image);
-        let after_slashes = name.match_indices('/').map(|(at, _)| &name[at + 1..]);
-        let mut endings = [name].into_iter().chain(after_slashes);
-        !self.images.is_empty()
-            && endings.any(|ending| {
-                self.images
-                    .iter()
-                    .any(|pattern| text::matches(pattern, ending))
-            })
+        let slashes = name.rmatch_indices('/').take(limits::IMAGE_PARTS);
+        let mut endings = slashes.map(|(at, _)| &name[at + 1..]).chain([name]);
+        endings.any(|ending| {
+            self.images
+                .iter()
+                .any(|pattern| text::matches(pattern, ending))
+        })
     }
 
     /// Whether the container runs this entry's program, and not some other that its image holds or that is mounted.
@@ -62,18 +64,20 @@ impl Entry {
             let stem = key.split('*').next().unwrap_or_default();
             let fits_name = |key: &str| {
                 let last_part = key.rsplit('/').next().unwrap_or(key);
-                !self.named_after_marker || container.ends_with(&format!("-{last_part}"))
+                let before = container.strip_suffix(last_part);
+                !self.named_after_marker || before.is_some_and(|before| before.ends_with('-'))
             };
+            let most = if stem == key { 1 } else { limits::MARKER_KEYS };
             [&pod.metadata.labels, &pod.metadata.annotations]
                 .into_iter()
                 .any(|pairs| {
                     let near = pairs
                         .range(stem.to_owned()..)
                         .take_while(|pair| pair.0.starts_with(stem));
-                    near.take(if stem == key { 1 } else { 1000 }).any(|pair| {
-                        text::matches(key, pair.0)
+                    near.take(most).any(|pair| {
+                        fits_name(pair.0)
+                            && text::matches(key, pair.0)
                             && text::matches(value, pair.1)
-                            && fits_name(pair.0)
                     })
                 })
         };

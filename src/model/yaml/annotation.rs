@@ -7,10 +7,7 @@ use serde_saphyr::Spanned;
 
 use super::node::Node;
 use super::{Booleans, Document, options};
-
-// LIMIT: the lists and mappings inside one another, and the values, in an annotation's YAML.
-const DEPTH: usize = 8;
-const VALUES: usize = 256;
+use crate::model::limits::{ANNOTATION_DEPTH, ANNOTATION_VALUES};
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Error {
@@ -25,7 +22,7 @@ impl fmt::Display for Error {
             Self::Alias => f.write_str("YAML anchors and aliases are not allowed in it"),
             Self::TooLarge => write!(
                 f,
-                "it has more than {VALUES} values or {DEPTH} levels, the limit"
+                "it has more than {ANNOTATION_VALUES} values or {ANNOTATION_DEPTH} levels, the limit"
             ),
             Self::Malformed => f.write_str("it is not one YAML document"),
         }
@@ -37,8 +34,8 @@ pub(crate) fn read(text: &str) -> Result<Value, Error> {
     let budget = options.budget.get_or_insert_default();
     budget.max_anchors = 0;
     budget.max_aliases = 0;
-    budget.max_depth = DEPTH;
-    budget.max_nodes = VALUES;
+    budget.max_depth = ANNOTATION_DEPTH;
+    budget.max_nodes = ANNOTATION_VALUES;
     match serde_saphyr::from_str_with_options::<Spanned<Node>>(text, options) {
         Ok(root) => Ok(Document::of(root).value),
         Err(error) => Err(cause(&error)),

@@ -366,3 +366,19 @@ fn a_sidecar_does_not_keep_a_code_that_could_restart_the_pod() {
         assert!(roles.mistakes[0].contains("restartPolicyRules"));
     }
 }
+
+#[test]
+fn the_catalogue_looks_at_a_bounded_part_of_a_pod() {
+    for (keys_before, want) in [(limits::MARKER_KEYS - 1, "MS"), (limits::MARKER_KEYS, "MM")] {
+        let keys: String = (0..keys_before)
+            .map(|index| format!("cloudsql.cloud.google.com/a{index}: '1', "))
+            .collect();
+        let metadata = format!("annotations: {{{keys}cloudsql.cloud.google.com/db: '1'}}");
+        assert_eq!(letters(&roles(&metadata, "app + csql-ns-db", "")), want);
+    }
+    let config = "catalogue: [{name: own, images: ['team/*']}]";
+    for (parts_after, want) in [(limits::IMAGE_PARTS - 1, "MS"), (limits::IMAGE_PARTS, "MM")] {
+        let containers = format!("app + b, image: host/team{}", "/a".repeat(parts_after));
+        assert_eq!(letters(&roles("", &containers, config)), want);
+    }
+}

@@ -24,8 +24,6 @@ use crate::sidecars::{dial, target};
 const USER_AGENT: &str = "kube-probe/bookend";
 const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-// LIMIT: a look at a sidecar's sockets has the kernel go through all of the node's, and counts as this many probes.
-const LISTENER_PROBE_COST: f64 = 10.0;
 
 /// The whole node's allowance of probes. It limits how many begin, so a probe that hangs costs other pods nothing.
 pub(crate) struct Allowance(Mutex<Bucket>);
@@ -103,7 +101,7 @@ impl Prober {
     async fn take_turn(&self, action: &Action) {
         let cost = match action {
             Action::Exec(_) => limits::EXEC_PROBE_COST,
-            Action::FindListener => LISTENER_PROBE_COST,
+            Action::FindListener => limits::LISTENER_PROBE_COST,
             Action::Call { .. } => 1.0,
         };
         let _place = self.place_in_queue.lock().await;

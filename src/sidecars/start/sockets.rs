@@ -6,12 +6,8 @@ use std::path::Path;
 
 use procfs::process::FDTarget;
 
+use crate::model::limits;
 use crate::sidecars::process::Process;
-
-// LIMIT: what one look reads of a container: its processes, their descriptors in all, and each table of sockets.
-const PROCESSES: usize = 32;
-const DESCRIPTORS: usize = 1024;
-const TABLE_BYTES: u64 = 1 << 20;
 
 /// One of the kernel's tables of sockets, and the columns that matter.
 struct Table {
@@ -52,7 +48,7 @@ impl Table {
         let Ok(file) = process.open(self.file) else {
             return false;
         };
-        let rows = BufReader::new(file.take(TABLE_BYTES)).split(b'\n');
+        let rows = BufReader::new(file.take(limits::LISTENER_TABLE_BYTES)).split(b'\n');
         rows.map_while(Result::ok)
             .filter_map(|row| self.listener(&row))
             .any(|inode| inodes.contains(&inode))
@@ -61,11 +57,12 @@ impl Table {
 
 /// The tables hold the sockets of the whole pod, so only those that the container's own processes have open count.
 pub(super) fn listens(first: &Process, container: &str) -> io::Result<bool> {
-    let descendants = first.descendants(container, PROCESSES);
+    let descendants = first.descendants(container, limits::LISTENER_PROCESSES);
     // One of these may have ended meanwhile.
     let theirs = descendants.iter().flat_map(Process::descriptors).flatten();
+    let descriptors = first.descriptors()?.chain(theirs);
     let mut inodes = BTreeSet::new();
-    for descriptor in first.descriptors()?.chain(theirs).take(DESCRIPTORS) {
+    for descriptor in descriptors.take(limits::LISTENER_DESCRIPTORS) {
         match descriptor {
             FDTarget::Socket(inode) => _ = inodes.insert(inode),
             // With `--fuse`, Google's database proxies open a socket only when the app looks for its file.
