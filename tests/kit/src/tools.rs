@@ -8,7 +8,8 @@ use anyhow::{Context, Result, ensure};
 use crate::{command, run};
 
 const DEBIAN: &str = "busybox-static curl debian-archive-keyring iproute2 iptables openssl procps time tini util-linux";
-const KUBERNETES: &str = "kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 etcd runc cni-plugins kubernetes-helm vault postgresql";
+/// The start hook depends on how runc and crun behave, so they are pinned. This crun is the oldest that Bookend accepts.
+const KUBERNETES: &str = "kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 etcd runc=1.4.1 crun=1.23.1 cni-plugins kubernetes-helm vault postgresql";
 const LINTERS: &str = "actionlint cargo-deny shellcheck";
 const PYTHON: &str = "azure-identity boto3 boto3-stubs google-auth mypy ruff";
 /// Names a folder with `containerd`, `ctr` and `containerd-shim-runc-v2`, to test with in place of Debian's.
@@ -89,7 +90,7 @@ pub fn node_programs() -> Result<PathBuf> {
     );
     need("apt-get", "to install containerd from Debian's packages")?;
     apt(DEBIAN)?;
-    once("kubernetes", KUBERNETES, |folder| conda(folder, KUBERNETES))
+    once("node", KUBERNETES, |folder| conda(folder, KUBERNETES))
 }
 
 /// Installs all that `cargo xtask test` needs.

@@ -24,6 +24,7 @@ pub fn containerd_config(nri: bool) -> String {
   # runc by another name, which Bookend takes for a sandboxed runtime.
   containerd.runtimes.other = {{ runtime_type = "io.containerd.other.v2", runtime_path = "/usr/local/bin/containerd-shim-runc-v2" }}
   containerd.runtimes.old = {{ runtime_type = "io.containerd.runc.v2", options.BinaryName = "old-runc" }}
+  containerd.runtimes.crun = {{ runtime_type = "io.containerd.runc.v2", options.BinaryName = "crun" }}
 [plugins."io.containerd.nri.v1.nri"]
   disable = {}
 "#,
