@@ -11,6 +11,7 @@
 pub mod agent;
 pub mod holds;
 pub mod providers;
+pub mod restarts;
 pub mod sidecars;
 
 use serde_json::{Value, json};

@@ -1,15 +1,18 @@
 //! The wait for sidecars, while the daemon is away, in each mode, and under a validator.
 
 use std::fs;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use node_tests::holds::{self, *};
+use node_tests::restarts::{assert_second_run_has_its_sidecar, kill_sandbox, stuck_at_first};
 use node_tests::team;
-use serde_json::json;
+use serde_json::{Value, json};
 use testkit::api::text;
 use testkit::daemon::{self, Daemon, Gate};
 use testkit::node::{self, Service};
 use testkit::pod::{Template, shell};
-use testkit::{must, until_true};
+use testkit::server::{self, Response};
+use testkit::{must, pause, until_true};
 
 #[test]
 fn a_hold_outlives_the_daemon_and_keeps_its_own_time() {
@@ -43,6 +46,52 @@ fn a_hold_outlives_the_daemon_and_keeps_its_own_time() {
     let_side_listen(&gated);
     assert_completes(&team, "gated", &gated);
     drop(next);
+}
+
+static HAS_LISTED: AtomicBool = AtomicBool::new(false);
+
+/// Serves a list from before there were any pods, and a watch that never catches up. Gives a kubeconfig for it.
+fn lagging_api_server() -> &'static str {
+    const ADDRESS: &str = "127.0.0.1:16443";
+    const KUBECONFIG: &str = "/run/lagging.conf";
+    server::serve(ADDRESS, true, |request| {
+        if !request.path.starts_with("/api/v1/pods?") {
+            return Response::new(503, "");
+        }
+        while request.path.contains("watch=true") {
+            std::thread::park();
+        }
+        HAS_LISTED.store(true, Ordering::SeqCst);
+        let list = json!({"metadata": {"resourceVersion": "1"}, "items": []});
+        Response::new(200, list)
+    });
+    let mut config: Value = serde_json::from_slice(&fs::read(node::KUBECONFIG).unwrap()).unwrap();
+    config["clusters"][0]["cluster"]["server"] = format!("https://{ADDRESS}").into();
+    fs::write(KUBECONFIG, config.to_string()).unwrap();
+    KUBECONFIG
+}
+
+#[test]
+fn a_list_that_lacks_the_pod_does_not_fail_its_held_main() {
+    let team = team("hold-lagging-list");
+    let first = Daemon::start(json!({}));
+    let pod = team.job("job", &waiting([holds::main(), tcp_side()]));
+    assert_held_by_hook(&pod);
+    first.stop();
+
+    let line = format!("bookend run --kubeconfig {}", lagging_api_server());
+    let second = Daemon::spawn(json!({}), &line);
+    until_true("the list to be served", || {
+        HAS_LISTED.load(Ordering::SeqCst)
+    });
+    // A wait looks at its pod twice a second.
+    pause(2.0);
+    let status = daemon::status_of(&pod);
+    assert!(text(&status["start"]).starts_with("waiting"), "{status}");
+    // It does not put off its registration for the pod, as it would for one that is being stopped.
+    let _second = second.ready();
+    let_side_listen(&pod);
+    assert_completes(&team, "job", &pod);
 }
 
 #[test]
@@ -144,4 +193,38 @@ fn under_a_validator_that_bars_hooks_the_main_is_refused() {
     });
     let_side_listen(&pod);
     assert_completes(&team, "job", &pod);
+}
+
+/// Turns the feature off again when it is dropped.
+struct RestartRules;
+
+impl RestartRules {
+    const SERVICES: [Service; 2] = [Service("kube-apiserver"), Service("kubelet")];
+
+    fn turn_on() -> Self {
+        for service in Self::SERVICES {
+            service.stop();
+            service.start("--feature-gates=ContainerRestartRules=true");
+        }
+        Self
+    }
+}
+
+impl Drop for RestartRules {
+    fn drop(&mut self) {
+        Self::SERVICES.iter().for_each(Service::restart);
+    }
+}
+
+#[test]
+fn a_main_with_its_own_policy_never_keeps_its_sidecar_in_a_new_sandbox() {
+    let _rules = RestartRules::turn_on();
+    let team = team("own-policy");
+    let _daemon = Daemon::start(json!({}));
+    let template = stuck_at_first("OnFailure", json!({"restartPolicy": "Never"}));
+    let pod = team.pod("pod", &template);
+    assert_eq!(pod.get()["spec"]["containers"][1]["restartPolicy"], "Never");
+    pod.logs("main", "stuck");
+    kill_sandbox(&pod, "main");
+    assert_second_run_has_its_sidecar(&pod);
 }

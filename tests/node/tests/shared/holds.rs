@@ -1,9 +1,14 @@
 //! Main containers wait for their sidecars.
 
+mod catalogue;
+mod neighbours;
+
 use std::net::TcpListener;
 use std::time::{Duration, Instant};
 
 use node_tests::holds::{self, *};
+use node_tests::restarts::kill_sandbox;
+use node_tests::under_handler;
 use serde_json::json;
 use testkit::api::{self, text};
 use testkit::pod::{shell, sidecar, with};
@@ -67,6 +72,45 @@ fn a_main_that_timed_out_is_held_again_and_one_that_has_run_is_not() {
         daemon::lines(&timed_out, "not started").len() >= 2
     });
     assert!(!timed_out.log("main").contains("began"));
+}
+
+#[test]
+fn in_a_new_sandbox_the_main_waits_again() {
+    let team = team("hold-sandbox");
+    let main = sidecar("main", &format!("--call {PORT} --on exit:143"));
+    // Kubelet does not start this one again, so the second wait cannot be for it.
+    let brief = sidecar("brief", "");
+    let template = waiting([main, tcp_side(), brief]).spec(json!({"restartPolicy": "OnFailure"}));
+    let pod = team.pod("pod", &template);
+    assert_held_by_hook(&pod);
+    let_side_listen(&pod);
+    pod.logs("main", "ready");
+    pod.terminate("brief");
+    pod.reaches("brief", "terminated");
+
+    kill_sandbox(&pod, "main");
+    until_true("both to start again", || {
+        ["main", "side"].map(|name| pod.status(name)["restartCount"] == 1) == [true; 2]
+    });
+    assert_eq!(pod.log("main"), "");
+    let_side_listen(&pod);
+    pod.logs("main", "ready");
+    assert_eq!(pod.status("main")["restartCount"], 1);
+    assert_eq!(daemon::lines(&pod, "not started").len(), 0);
+}
+
+#[test]
+fn under_crun_the_hook_holds_the_main_and_can_fail_it() {
+    let team = team("hold-crun");
+    let template = under_handler("crun", waiting([holds::main(), tcp_side()]));
+    let held = team.job("held", &template);
+    let timed_out = team.job("timed-out", &template.bookend("start-timeout", "2s"));
+    assert!(daemon::logged(&held, "held").contains("side is not ready"));
+    assert_held_by_hook(&held);
+    assert!(!held.events().concat().contains("bookend: sidecars"));
+    let_side_listen(&held);
+    assert_completes(&team, "held", &held);
+    assert_not_started(&team, "timed-out", &timed_out, &["start-timeout of 2s"]);
 }
 
 /// Calls CRI's RemoveContainer. The request is a gRPC frame of 66 bytes, with the id as its first field.

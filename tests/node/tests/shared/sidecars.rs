@@ -1,4 +1,6 @@
 mod every_kind;
+mod failures;
+mod restarts;
 
 use std::time::Instant;
 
