@@ -27,9 +27,9 @@ use crate::sidecars::start::support::{Support, Survey};
 
 /// Events are only hints, and CRI shows an exit later than NRI does. So a wait also looks this often.
 const LOOK_PERIOD: Duration = Duration::from_millis(500);
-/// How often to ask CRI after NRI has told of an exit, and for how long. The next run may be created soon after.
+/// The shortest pause between calls to CRI after NRI has told of an exit, and how long they go on.
 const CATCH_UP_POLL: Duration = Duration::from_millis(25);
-const CATCH_UP_LIMIT: Duration = Duration::from_secs(1);
+const CATCH_UP_LIMIT: Duration = Duration::from_secs(30);
 
 struct Waiter<'a> {
     entry: &'a Entry,
@@ -103,6 +103,12 @@ async fn read_record(entry: &Entry, folder: &Folder) -> Option<Record> {
         }
         sleep(LOOK_PERIOD).await;
     }
+}
+
+/// Nothing tells when CRI has caught up, and kubelet creates the next run soon after. On a busy node both take seconds,
+/// so the pause grows with the lag.
+fn catch_up_pause(lag: Duration) -> Option<Duration> {
+    (lag < CATCH_UP_LIMIT).then(|| CATCH_UP_POLL.max(lag / 10))
 }
 
 fn report_error(entry: &Entry, error: &anyhow::Error) {
@@ -220,10 +226,9 @@ impl Waiter<'_> {
         let lags = |run: &Run| {
             matches!(run.state, State::Running { .. }) && !self.nri_shows_running(&run.id)
         };
-        if self.last_event.elapsed() < CATCH_UP_LIMIT && observed.runs.values().any(lags) {
-            Next::After(CATCH_UP_POLL)
-        } else {
-            Next::AtAnEvent
+        match catch_up_pause(self.last_event.elapsed()) {
+            Some(pause) if observed.runs.values().any(lags) => Next::After(pause),
+            _ => Next::AtAnEvent,
         }
     }
 
@@ -459,6 +464,19 @@ mod tests {
 
     use super::*;
     use crate::host::store::Store;
+
+    #[test]
+    fn a_runtime_that_lags_by_seconds_is_followed_closely_with_few_calls() {
+        let mut lag = Duration::ZERO;
+        let mut calls = 0;
+        while let Some(pause) = catch_up_pause(lag) {
+            assert!(lag > Duration::from_secs(2) || pause <= Duration::from_millis(200));
+            lag += pause;
+            calls += 1;
+        }
+        assert!(lag > Duration::from_secs(10), "{lag:?}");
+        assert!(calls < 100, "{calls}");
+    }
 
     #[tokio::test(start_paused = true)]
     async fn a_record_that_cannot_be_read_is_not_taken_for_no_wait() {
