@@ -14,12 +14,14 @@ RUN set -eu; \
     fi; \
     target="$cpu-unknown-linux-gnu"; \
     rustup target add "$target"; \
-    cargo rustc --locked --release --bin bookend --target "$target" \
-        --config "target.$target.linker='$cpu-linux-gnu-gcc'" \
-        -- -C target-feature=+crt-static -C link-arg=-Wl,-z,pack-relative-relocs; \
-    cp "target/$target/release/bookend" /bookend
+    for program in bookend bookend-helper; do \
+        cargo rustc --locked --release --bin "$program" --target "$target" \
+            --config "target.$target.linker='$cpu-linux-gnu-gcc'" \
+            -- -C target-feature=+crt-static -C link-arg=-Wl,-z,pack-relative-relocs; \
+        cp "target/$target/release/$program" /; \
+    done
 
 FROM scratch
-COPY --from=build /bookend /bookend
+COPY --from=build /bookend /bookend-helper /
 ENV PATH=/
 ENTRYPOINT ["/bookend"]

@@ -70,7 +70,8 @@ fn imports_go_only_downward() {
 fn every_folder_has_a_layer() {
     for entry in fs::read_dir(source_root()).unwrap() {
         let name = entry.unwrap().file_name().into_string().unwrap();
-        let is_outside = ["compat", "layers.rs", "lib.rs", "main.rs"].contains(&name.as_str());
+        let is_outside =
+            ["bin", "compat", "layers.rs", "lib.rs", "main.rs"].contains(&name.as_str());
         assert!(
             is_outside || depth(&name).is_some(),
             "src/{name} is in no layer"

@@ -15,7 +15,7 @@ use super::size::{self, Size};
 use super::{ProviderState, Request, Verdict, admit};
 use crate::clients::nri::{Container, Sandbox};
 use crate::model::config::{Config, Mode, Namespaces};
-use crate::model::pod::{OWN_POD, Pod, ServiceAccount, is_on};
+use crate::model::pod::{OWN_POD, is_on};
 use crate::model::text;
 use crate::providers::{self, Scope, Trigger};
 use crate::sidecars::start;
@@ -50,7 +50,7 @@ pub struct Policy {
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) struct Rule {
     pub provider: String,
-    namespaces: Namespaces,
+    pub(super) namespaces: Namespaces,
     trigger: Trigger,
 }
 
@@ -74,12 +74,12 @@ pub(crate) struct Daemon {
 /// For a node where no daemon has run yet. It goes by labels and annotations alone.
 impl Default for Policy {
     fn default() -> Self {
+        let first_keys = FirstKeys::default();
         Self {
             fail_closed: Namespaces::none(),
-            ..Self::of(&providers::assumed_config(
-                &Pod::default(),
-                &ServiceAccount::default(),
-            ))
+            rules: first_keys.rules(),
+            first_keys,
+            ..Self::of(&Config::default())
         }
     }
 }
@@ -142,8 +142,8 @@ impl Rule {
 
 impl Policy {
     pub fn of(config: &Config) -> Self {
-        let all = providers::all(config);
-        let rules = all.iter().map(|provider| Rule {
+        let selectors = providers::selectors(config);
+        let rules = selectors.iter().map(|provider| Rule {
             provider: provider.name().into(),
             namespaces: match provider.scope() {
                 Scope::Namespaces(served) => served,

@@ -7,8 +7,6 @@ use serde::{Deserialize, Serialize};
 
 use super::policy::{Daemon, Policy, Rule, StartRule};
 use crate::model::config::{Config, Mode, Namespaces};
-use crate::model::pod::{Pod, ServiceAccount};
-use crate::providers;
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -44,13 +42,19 @@ impl FirstKeys {
         }
     }
 
-    fn rules(&self) -> Vec<Rule> {
-        let mut config = providers::assumed_config(&Pod::default(), &ServiceAccount::default());
-        config.azure.namespaces = self.azure.clone();
-        config.aws.namespaces = self.aws.clone();
-        config.vault.namespaces = self.vault.clone();
+    pub(super) fn rules(&self) -> Vec<Rule> {
+        let mut config = Config::default();
         config.aws.annotation_prefix = self.aws_prefix.clone();
-        Policy::of(&config).rules
+        let mut rules = Policy::of(&config).rules;
+        for rule in &mut rules {
+            match rule.provider.as_str() {
+                "azure" => rule.namespaces = self.azure.clone(),
+                "aws" => rule.namespaces = self.aws.clone(),
+                "vault" => rule.namespaces = self.vault.clone(),
+                _ => {}
+            }
+        }
+        rules
     }
 }
 
@@ -93,6 +97,16 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+
+    #[test]
+    fn with_no_policy_the_gate_takes_every_provider_to_be_on() {
+        let config = crate::providers::assumed_config(&Default::default(), &Default::default());
+        let want = Policy {
+            fail_closed: Namespaces::none(),
+            ..Policy::of(&config)
+        };
+        assert_eq!(Policy::default(), want);
+    }
 
     #[test]
     fn each_release_reads_the_others_policy() {

@@ -5,6 +5,8 @@ mod cluster;
 mod doctor;
 mod explain;
 #[cfg(node)]
+mod helper;
+#[cfg(node)]
 mod log;
 #[cfg(node)]
 mod node;
@@ -118,7 +120,21 @@ fn run_command() -> Result<bool> {
 
 /// Exits 0 if all is well, 1 if the answer is no, and 2 if there is no answer.
 pub fn main() -> ExitCode {
-    match run_command() {
+    exit_code(run_command())
+}
+
+/// For the program `bookend-helper`. It is no stable interface.
+#[doc(hidden)]
+pub fn helper_main() -> ExitCode {
+    #[cfg(node)]
+    let answer = helper::run();
+    #[cfg(not(node))]
+    let answer = Err(anyhow::anyhow!("the helper is only for a Linux node"));
+    exit_code(answer)
+}
+
+fn exit_code(answer: Result<bool>) -> ExitCode {
+    match answer {
         Ok(yes) => ExitCode::from(u8::from(!yes)),
         Err(error) => {
             eprintln!("bookend: {error:#}");

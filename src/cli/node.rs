@@ -6,12 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 
-use super::{run, setup};
+use super::{helper, run, setup};
 use crate::clients::cluster::{Cluster, Location};
-use crate::gate;
 use crate::model::text;
 use crate::providers::vault;
-use crate::sidecars::start::hook;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -27,15 +25,8 @@ pub(super) enum Command {
     },
     #[command(name = vault::renderer::SUBCOMMAND, hide = true)]
     Render,
-    #[command(name = gate::SUPERVISOR_SUBCOMMAND, hide = true)]
-    SuperviseGate { containerd: i32, gate: i32 },
-    #[command(name = hook::SUBCOMMAND, hide = true)]
-    StartHook {
-        #[arg(long, value_parser = text::duration)]
-        timeout: Duration,
-        #[arg(long)]
-        termination_log: String,
-    },
+    #[command(flatten)]
+    Helper(helper::Command),
 }
 
 impl Command {
@@ -43,11 +34,7 @@ impl Command {
         match self {
             Self::Run(arguments) => run::run(*arguments)?,
             Self::NodeSetup(arguments) => setup::run(*arguments)?,
-            Self::SuperviseGate { containerd, gate } => gate::supervise(containerd, gate)?,
-            Self::StartHook {
-                timeout,
-                termination_log,
-            } => return Ok(hook::run(timeout, termination_log.as_ref())),
+            Self::Helper(command) => return command.run(),
             Self::Sleep { times } => std::thread::sleep(times.iter().sum()),
             Self::Render => std::process::exit(vault::renderer::child()?),
         }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::node::{Sockets, StateDir};
 use crate::host;
 use crate::host::gate_folder::GateFolder;
+use crate::host::helper::Helper;
 use crate::model::text;
 use crate::tools::setup::{Gate, Setup, install_unattended, user_data};
 
@@ -67,6 +68,14 @@ pub(super) struct Arguments {
     state: StateDir,
 }
 
+fn gate_program() -> Result<Vec<u8>> {
+    let helper = Helper::find();
+    if let Some(why) = &helper.fallback_reason {
+        println!("the gate is this whole program, which takes more memory than its helper: {why}");
+    }
+    std::fs::read(&helper.path).with_context(|| format!("cannot read {}", helper.path.display()))
+}
+
 pub(super) fn run(arguments: Arguments) -> Result<()> {
     let Arguments {
         containerd_config: config,
@@ -112,11 +121,7 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         std::thread::sleep(wait);
         return Ok(());
     }
-    let program = arguments
-        .gate
-        .then(|| std::fs::read("/proc/self/exe"))
-        .transpose()
-        .context("cannot read this program")?;
+    let program = arguments.gate.then(gate_program).transpose()?;
     let setup = Setup {
         config,
         containerd,

@@ -57,7 +57,9 @@ pub mod identity {
     }
 
     pub mod keep {
-        pub use crate::providers::keep::{Keeper, Progress, Retry, WAITING_POD_RETRY as WAITING};
+        pub use crate::providers::keep::{
+            PodTask as Keeper, Progress, Retry, WAITING_POD_RETRY as WAITING,
+        };
     }
 
     pub mod token {

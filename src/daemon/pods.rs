@@ -91,7 +91,7 @@ impl State {
 
     /// The configuration's providers, and then any that the pod has from an earlier one.
     pub(super) fn provider_names(&self, config: &Config) -> Vec<String> {
-        let listed = providers::all(config);
+        let listed = providers::listed(config);
         let mut names: Vec<_> = listed
             .iter()
             .map(|provider| provider.name().to_owned())

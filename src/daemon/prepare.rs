@@ -12,7 +12,7 @@ use super::pods::{Entry, Object};
 use crate::host::store::Folder;
 use crate::model::config::{Config, Mode};
 use crate::model::pod::{Pod, ServiceAccount};
-use crate::providers::keep::{Assignment, Keeper, Progress, Retry, WAITING_POD_RETRY, stored};
+use crate::providers::keep::{Assignment, PodTask, Progress, Retry, WAITING_POD_RETRY, stored};
 use crate::providers::plan::Plan;
 use crate::providers::starts::Answer;
 use crate::providers::{self, Provider, Services};
@@ -107,7 +107,7 @@ impl Preparer<'_> {
             return;
         };
         let report = |progress| self.report(progress);
-        let keeper = Keeper {
+        let task = PodTask {
             pod: &pod,
             folder: self.folder,
             config: &self.services.config,
@@ -117,7 +117,7 @@ impl Preparer<'_> {
         provider
             .keep(Assignment {
                 grant,
-                keeper,
+                task,
                 services: self.services,
                 network,
                 notices: &notices,

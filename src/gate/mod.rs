@@ -1,4 +1,4 @@
-//! The gate: this program again, started by containerd as its last plugin, refusing containers that need the daemon
+//! The gate: the helper, started by containerd as its last plugin, refusing containers that need the daemon
 //! and that the daemon has not seen.
 //!
 //! containerd never restarts a plugin. So each gate keeps a supervisor beside it, a second process that takes its place

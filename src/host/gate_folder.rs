@@ -111,7 +111,7 @@ impl GateFolder {
         self.registrations().aside.filter(|_| !self.is_running())
     }
 
-    /// The copy of this program that holds main containers. It is here because `/run` is often mounted noexec.
+    /// The copy of the helper that holds main containers. It is here because `/run` is often mounted noexec.
     pub(crate) fn start_hook(&self) -> PathBuf {
         self.0.join("start-hook")
     }

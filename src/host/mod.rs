@@ -6,6 +6,7 @@ pub(crate) mod config_file;
 pub(crate) mod container_processes;
 pub(crate) mod files;
 pub(crate) mod gate_folder;
+pub(crate) mod helper;
 pub(crate) mod memory;
 mod namespaces;
 pub(crate) mod pidfd;

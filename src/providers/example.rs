@@ -5,7 +5,7 @@
 
 use super::plan::{Grant, Injection, Plan, token_mount};
 use super::token::TokenFile;
-use super::{Keys, Provider, Scope, Trigger};
+use super::{Explainer, Keeper, Keys, Planner, Prerequisites, Scope, Selector, Trigger};
 use crate::model::config::Namespaces;
 use crate::model::pod::{Pod, ServiceAccount, is_on};
 
@@ -16,7 +16,7 @@ const MOUNT: &str = "/var/run/secrets/example.com";
 
 pub(super) struct Example;
 
-impl Provider for Example {
+impl Selector for Example {
     fn name(&self) -> &str {
         "example"
     }
@@ -32,15 +32,9 @@ impl Provider for Example {
             ..Trigger::default()
         }
     }
+}
 
-    fn keys(&self) -> Keys {
-        Keys {
-            pod_labels: vec![LABEL.into()],
-            pod_annotations: vec![SKIP.into()],
-            ..Keys::default()
-        }
-    }
-
+impl Planner for Example {
     fn passes_over(&self, pod: &Pod) -> Option<String> {
         let asks = is_on(&pod.metadata.labels, LABEL);
         (!asks).then(|| format!("the pod lacks the label {LABEL}"))
@@ -65,7 +59,21 @@ impl Provider for Example {
         });
         Ok(Plan::Grant(grant.into()))
     }
+}
 
+impl Keeper for Example {}
+
+impl Explainer for Example {
+    fn keys(&self) -> Keys {
+        Keys {
+            pod_labels: vec![LABEL.into()],
+            pod_annotations: vec![SKIP.into()],
+            ..Keys::default()
+        }
+    }
+}
+
+impl Prerequisites for Example {
     fn audience(&self) -> Option<&str> {
         Some(AUDIENCE)
     }

@@ -15,13 +15,13 @@ use crate::model::limits;
 use crate::model::object::{Contents, ObjectName, Objects};
 use crate::model::pod::{self, Pod, ServiceAccount};
 
-/// A source of identity or secrets, with its part of the configuration.
-///
-/// It has two halves. The **plan** is a pure function of the pod, its ServiceAccount and the
-/// configuration. The **keeper** makes the plan's files and keeps them fresh.
-///
-/// The keeper is built only for Linux. The methods with no default are those that a provider cannot do without.
-pub(crate) trait Provider: Send + Sync {
+/// A source of identity or secrets, with its part of the configuration. It has a trait for each of its callers.
+pub(crate) trait Provider: Planner + Keeper + Explainer + Prerequisites {}
+
+impl<T: Planner + Keeper + Explainer + Prerequisites> Provider for T {}
+
+/// Which containers need it. This is all that the gate knows of a provider.
+pub(crate) trait Selector: Send + Sync {
     /// For the log, `status` and metrics. It also names the provider's record in the state folder.
     fn name(&self) -> &str;
 
@@ -32,16 +32,16 @@ pub(crate) trait Provider: Send + Sync {
         true
     }
 
+    /// How to tell, from what the runtime knows, that a container needs this provider.
+    fn trigger(&self) -> Trigger;
+}
+
+/// What a pod gets. It is a pure function of the pod, its ServiceAccount and the configuration.
+pub(crate) trait Planner: Selector {
     /// The section of the configuration that has its `namespaces`.
     fn section(&self) -> &str {
         self.name()
     }
-
-    /// How to tell, from what the runtime knows, that a container needs this provider.
-    fn trigger(&self) -> Trigger;
-
-    /// The labels and annotations that it reads, so that `explain` can point out a misspelt one.
-    fn keys(&self) -> Keys;
 
     /// Why the pod gets nothing, whatever its ServiceAccount says.
     fn passes_over(&self, pod: &Pod) -> Option<String>;
@@ -52,6 +52,19 @@ pub(crate) trait Provider: Send + Sync {
     /// An error refuses the pod, and is shown in its events.
     fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, String>;
 
+    /// What the pod's manifest needs before the grant can be carried out. It has to be quick.
+    fn changes(&self, _pod: &Pod, _grant: &Grant) -> Vec<Change> {
+        Vec::new()
+    }
+
+    /// Takes out of the pod what its webhook has put in, and says whether there was any.
+    fn set_aside_webhook(&self, _pod: &mut Pod) -> bool {
+        false
+    }
+}
+
+/// How the daemon carries out a plan. The defaults keep one token file fresh.
+pub(crate) trait Keeper: Selector {
     /// Makes the grant's files, keeps them fresh, and reports progress. It is dropped at the pod's end.
     #[cfg(node)]
     fn keep<'a>(&'a self, work: Assignment<'a>) -> BoxFuture<'a, Infallible> {
@@ -74,25 +87,21 @@ pub(crate) trait Provider: Send + Sync {
     ) -> BoxFuture<'a, Result<()>> {
         Box::pin(std::future::ready(Ok(())))
     }
+}
+
+/// What `explain` and `check` say besides the plan.
+pub(crate) trait Explainer {
+    /// The labels and annotations that it reads, so that `explain` can point out a misspelt one.
+    fn keys(&self) -> Keys;
 
     /// What a grant holds besides its variables, its mounts and its token.
     fn describe(&self, _grant: &Grant) -> Description {
         Description::default()
     }
 
-    /// What the pod's manifest needs before the grant can be carried out. It has to be quick.
-    fn changes(&self, _pod: &Pod, _grant: &Grant) -> Vec<Change> {
-        Vec::new()
-    }
-
     /// Looks for faults that would keep the pod waiting, and that cost too much for `plan` to look for.
     fn review(&self, _pod: &Pod, _grant: &Grant, _objects: &Objects) -> Review {
         Review::default()
-    }
-
-    /// Takes out of the pod what its webhook has put in, and says whether there was any.
-    fn set_aside_webhook(&self, _pod: &mut Pod) -> bool {
-        false
     }
 
     /// Why a pod that gets nothing from Bookend needs this provider's webhook all the same.
@@ -115,6 +124,12 @@ pub(crate) trait Provider: Send + Sync {
         None
     }
 
+    /// Switches it on in `config`, if it is off by default.
+    fn assume_on(&self, _pod: &Pod, _account: &ServiceAccount, _config: &mut Config) {}
+}
+
+/// What has to work outside the node, which `doctor` checks.
+pub(crate) trait Prerequisites {
     /// The audience of the tokens that it asks for, unless a ServiceAccount names another.
     fn audience(&self) -> Option<&str> {
         None
@@ -125,9 +140,6 @@ pub(crate) trait Provider: Send + Sync {
     fn check<'a>(&'a self, _services: &'a Services) -> Option<Check<'a>> {
         None
     }
-
-    /// Switches it on in `config`, if it is off by default.
-    fn assume_on(&self, _pod: &Pod, _account: &ServiceAccount, _config: &mut Config) {}
 }
 
 /// Where a provider serves pods.

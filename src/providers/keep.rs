@@ -38,7 +38,7 @@ pub enum Progress {
 
 /// What every keeper of one pod's files works with.
 #[derive(Clone, Copy)]
-pub struct Keeper<'a> {
+pub struct PodTask<'a> {
     pub pod: &'a Pod,
     pub folder: &'a Folder,
     pub config: &'a watch::Receiver<Arc<Config>>,
@@ -49,7 +49,7 @@ pub struct Keeper<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Assignment<'a> {
     pub grant: &'a Grant,
-    pub keeper: Keeper<'a>,
+    pub task: PodTask<'a>,
     pub services: &'a Services,
     /// The pod's sandbox, once the runtime has told of one.
     pub network: &'a watch::Receiver<Option<Network>>,
@@ -64,21 +64,21 @@ impl Assignment<'_> {
     pub(crate) async fn keep_token(self, provider: &str) -> Infallible {
         if !self.grant.files.is_empty() {
             let write = || std::future::ready(self.write_files());
-            Box::pin(Retry::new(WAITING_POD_RETRY).until_ok(self.keeper.report, write)).await;
+            Box::pin(Retry::new(WAITING_POD_RETRY).until_ok(self.task.report, write)).await;
         }
         let Some(file) = &self.grant.token else {
-            (self.keeper.report)(Progress::Ready(None));
+            (self.task.report)(Progress::Ready(None));
             return std::future::pending().await;
         };
-        self.keeper
+        self.task
             .token(&self.services.cluster, file, &format!("{provider}-token"))
             .await
     }
 
     fn write_files(&self) -> Result<()> {
         for (path, content) in &self.grant.files {
-            if !self.keeper.folder.path.join(path).exists() {
-                self.keeper.write_public(path, content.as_bytes())?;
+            if !self.task.folder.path.join(path).exists() {
+                self.task.write_public(path, content.as_bytes())?;
             }
         }
         Ok(())
@@ -154,7 +154,7 @@ pub(crate) async fn stored<T: DeserializeOwned>(
     Retry::new(WAITING_POD_RETRY).until_ok(report, read).await
 }
 
-impl Keeper<'_> {
+impl PodTask<'_> {
     pub fn config(&self) -> Arc<Config> {
         self.config.borrow().clone()
     }

@@ -1,6 +1,6 @@
 //! The providers of identity and secrets, a folder for each.
 //!
-//! [`every`] is the only list of them. Everything above this layer loops over that list, and names
+//! `every_provider!` is the only list of them. Everything above this layer loops over that list, and names
 //! no provider. `CONTRIBUTING.md` says how to add one.
 
 pub(crate) mod aws;
@@ -31,32 +31,51 @@ pub(crate) mod vault_env;
 
 use std::borrow::Cow;
 
-pub(crate) use self::interface::{Change, Check, Description, Keys, Provider, Review, Scope};
+pub(crate) use self::interface::{
+    Change, Check, Description, Explainer, Keeper, Keys, Planner, Prerequisites, Provider, Review,
+    Scope, Selector,
+};
 #[cfg(node)]
 pub(crate) use self::services::Services;
 pub(crate) use self::trigger::Trigger;
 use crate::model::config::Config;
 use crate::model::pod::{Pod, ServiceAccount};
 
-/// Every provider, whether it is on or off, in the order in which they are shown.
+/// The providers, in the order in which they are shown, each as one of its traits.
+///
+/// A program holds all the code of each trait that it makes such a list of. So the helper makes one of `Selector` only.
+macro_rules! every_provider {
+    ($config:ident as $trait:ident) => {{
+        let mut providers: Vec<Box<dyn $trait>> = vec![
+            Box::new(azure::Azure(&$config.azure)),
+            Box::new(aws::Aws(&$config.aws)),
+            Box::new(vault::Vault($config)),
+            Box::new(vault_env::VaultEnv($config)),
+            Box::new(gcp::Gcp(&$config.gcp)),
+            #[cfg(feature = "example-provider")]
+            Box::new(example::Example),
+        ];
+        for definition in &$config.providers {
+            providers.push(Box::new(defined::Defined(definition)));
+        }
+        providers
+    }};
+}
+
+/// Every provider, whether it is on or off.
 pub(crate) fn every(config: &Config) -> Vec<Box<dyn Provider + '_>> {
-    let mut providers: Vec<Box<dyn Provider>> = vec![
-        Box::new(azure::Azure(&config.azure)),
-        Box::new(aws::Aws(&config.aws)),
-        Box::new(vault::Vault(config)),
-        Box::new(vault_env::VaultEnv(config)),
-        Box::new(gcp::Gcp(&config.gcp)),
-        #[cfg(feature = "example-provider")]
-        Box::new(example::Example),
-    ];
-    for definition in &config.providers {
-        providers.push(Box::new(defined::Defined(definition)));
-    }
-    providers
+    every_provider!(config as Provider)
+}
+
+/// What the gate knows of each provider in [`listed`].
+pub(crate) fn selectors(config: &Config) -> Vec<Box<dyn Selector + '_>> {
+    let mut selectors = every_provider!(config as Selector);
+    selectors.retain(|selector| selector.is_listed());
+    selectors
 }
 
 /// The providers that are shown and run.
-pub(crate) fn all(config: &Config) -> Vec<Box<dyn Provider + '_>> {
+pub(crate) fn listed(config: &Config) -> Vec<Box<dyn Provider + '_>> {
     let mut providers = every(config);
     providers.retain(|provider| provider.is_listed());
     providers
@@ -91,7 +110,7 @@ pub(crate) fn named<'a>(config: &'a Config, name: &str) -> Box<dyn Provider + 'a
 
 /// Whether any provider's plan for the pod depends on its ServiceAccount.
 pub(crate) fn any_needs_account(pod: &Pod, config: &Config) -> bool {
-    all(config)
+    listed(config)
         .iter()
         .any(|provider| provider.plan_without_account(pod).is_none())
 }

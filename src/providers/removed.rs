@@ -2,14 +2,14 @@
 //! whose plans are stored.
 
 use super::plan::Plan;
-use super::{Keys, Provider, Scope, Trigger};
+use super::{Explainer, Keeper, Keys, Planner, Prerequisites, Scope, Selector, Trigger};
 use crate::model::pod::{Pod, ServiceAccount};
 
 const WHY: &str = "it is no longer in the configuration";
 
 pub(super) struct Removed(pub String);
 
-impl Provider for Removed {
+impl Selector for Removed {
     fn name(&self) -> &str {
         &self.0
     }
@@ -21,11 +21,9 @@ impl Provider for Removed {
     fn trigger(&self) -> Trigger {
         Trigger::default()
     }
+}
 
-    fn keys(&self) -> Keys {
-        Keys::default()
-    }
-
+impl Planner for Removed {
     fn passes_over(&self, _: &Pod) -> Option<String> {
         Some(WHY.into())
     }
@@ -38,3 +36,13 @@ impl Provider for Removed {
         Ok(Plan::Nothing(WHY.into()))
     }
 }
+
+impl Keeper for Removed {}
+
+impl Explainer for Removed {
+    fn keys(&self) -> Keys {
+        Keys::default()
+    }
+}
+
+impl Prerequisites for Removed {}

@@ -22,7 +22,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
 use super::budget::{Hold, PodBudget};
-use super::keep::{Keeper, Progress, WAITING_POD_RETRY, stored};
+use super::keep::{PodTask, Progress, WAITING_POD_RETRY, stored};
 use crate::host;
 use crate::model::limits;
 use crate::model::sandbox::Network;
@@ -34,7 +34,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Serves the pod's newest sandbox. `listen` runs inside its network namespace, and `what` names the server in messages.
 pub(super) async fn keep_listening<F: Future<Output = Infallible>>(
-    keeper: Keeper<'_>,
+    task: PodTask<'_>,
     mut networks: watch::Receiver<Option<Network>>,
     what: &str,
     listen: impl Fn() -> io::Result<std::net::TcpListener> + Copy + Send + 'static,
@@ -43,7 +43,7 @@ pub(super) async fn keep_listening<F: Future<Output = Infallible>>(
     let known = networks.borrow_and_update().clone();
     let mut network = match known {
         Some(known) => Some(known),
-        None => Box::pin(stored(keeper.folder, RECORD, keeper.report)).await,
+        None => Box::pin(stored(task.folder, RECORD, task.report)).await,
     };
     loop {
         let serving = async {
@@ -52,10 +52,10 @@ pub(super) async fn keep_listening<F: Future<Output = Infallible>>(
             };
             let mut backoff = Backoff::new(Duration::from_millis(20), WAITING_POD_RETRY);
             loop {
-                let opened = open(keeper, network, listen).await;
+                let opened = open(task, network, listen).await;
                 let opened = opened.map_err(|error| format!("cannot serve {what}: {error:#}"));
                 let outcome = opened.as_ref().map(drop).map_err(String::clone);
-                (keeper.report)(Progress::Endpoint(network.sandbox.clone(), outcome));
+                (task.report)(Progress::Endpoint(network.sandbox.clone(), outcome));
                 match opened {
                     Ok((namespace, listener)) => return serve(namespace, listener).await,
                     Err(_) => backoff.wait().await,
@@ -73,11 +73,11 @@ pub(super) async fn keep_listening<F: Future<Output = Infallible>>(
 }
 
 async fn open(
-    keeper: Keeper<'_>,
+    task: PodTask<'_>,
     network: &Network,
     listen: impl Fn() -> io::Result<std::net::TcpListener> + Send + 'static,
 ) -> anyhow::Result<(Arc<File>, TcpListener)> {
-    keeper.folder.save(RECORD, network)?;
+    task.folder.save(RECORD, network)?;
     let network = network.clone();
     let inside = move || {
         let namespace = namespace_of(&network)?;

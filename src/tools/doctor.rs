@@ -71,7 +71,7 @@ pub(crate) async fn examine(
     report("tmpfs", tmpfs(node.state_dir));
     report("tracing", tracing(&config, &cri).await);
     let services = Services::new(cluster.clone(), cri, watch::channel(config.clone()).1);
-    for provider in providers::all(&config) {
+    for provider in providers::listed(&config) {
         if let Some(check) = provider.check(&services) {
             report(check.title, check.result.await);
         }
@@ -162,7 +162,7 @@ async fn next_registration(cri: &Cri) -> Result<String> {
 type Users<'a> = BTreeSet<(&'a str, &'a str)>;
 
 fn configured_audiences(config: &Config) -> Vec<String> {
-    let all = providers::all(config);
+    let all = providers::listed(config);
     let on = all.iter().filter(|provider| provider.is_on());
     on.filter_map(|provider| provider.audience().map(String::from))
         .collect()
@@ -183,7 +183,7 @@ async fn audiences<'a>(
         } else {
             ServiceAccount::default()
         };
-        for provider in providers::all(config) {
+        for provider in providers::listed(config) {
             let plan = provider.plan_for(pod, &account);
             let Some(grant) = plan.grant() else { continue };
             let of_file = grant.token.as_ref().map(|token| token.audience.clone());

@@ -68,17 +68,23 @@ pub fn programs(words: &str, compiler_flags: &str) -> Result<Vec<(String, PathBu
 }
 
 /// A program that needs no library at run time. It is copied, so that later builds leave it alone.
-pub fn static_program(package: &str, release: bool) -> Result<PathBuf> {
+pub fn static_program(package: &str, name: &str, release: bool) -> Result<PathBuf> {
     let profile = if release { "release" } else { "dev" };
     let built = programs(
-        &format!("rustc -p {package} --bin {package} --profile {profile}"),
+        &format!("rustc -p {package} --bin {name} --profile {profile}"),
         STATIC_FLAGS,
     )?;
-    let copy = target().join("static").join(profile).join(package);
+    let copy = target().join("static").join(profile).join(name);
     std::fs::create_dir_all(copy.parent().context("no parent")?)?;
     let _ = std::fs::remove_file(&copy);
     std::fs::copy(&built.last().context("cargo built no program")?.1, &copy)?;
     Ok(copy)
+}
+
+/// Gives the path of `bookend`, which has its helper beside it.
+pub fn static_bookend(release: bool) -> Result<PathBuf> {
+    static_program("bookend", "bookend-helper", release)?;
+    static_program("bookend", "bookend", release)
 }
 
 pub fn check_image_size(archive: &Path) -> Result<()> {
@@ -91,7 +97,7 @@ pub fn check_image_size(archive: &Path) -> Result<()> {
 }
 
 pub fn image(name: &str, output: &Path) -> Result<()> {
-    let program = static_program("bookend", true)?;
+    let program = static_bookend(true)?;
     image::write_bookend(output, name, &program)
         .with_context(|| format!("cannot write {}", output.display()))?;
     let megabytes = |path: &Path| Ok::<_, std::io::Error>(path.metadata()?.len() as f64 / 1e6);
@@ -99,7 +105,7 @@ pub fn image(name: &str, output: &Path) -> Result<()> {
         "{}: {name}, {:.1} MB ({:.1} MB unpacked)",
         output.display(),
         megabytes(output)?,
-        megabytes(&program)?
+        megabytes(&program)? + megabytes(&program.with_file_name("bookend-helper"))?
     );
     check_image_size(output)
 }

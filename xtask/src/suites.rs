@@ -176,14 +176,14 @@ impl Parts {
         tools::node_programs()?;
         tools::old_runc()?;
         tools::prometheus()?;
-        let bookend = build::static_program("bookend", release)?;
+        let bookend = build::static_bookend(release)?;
         let images = build::target().join("images");
         // An earlier command may have added its own.
         let _ = fs::remove_dir_all(&images);
         image::write_all(
             &images,
             &bookend,
-            &build::static_program("test-sidecar", true)?,
+            &build::static_program("test-sidecar", "test-sidecar", true)?,
         )?;
         if release {
             build::check_image_size(&images.join("bookend.tar"))?;

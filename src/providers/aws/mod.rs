@@ -3,7 +3,7 @@
 pub(crate) mod plan;
 
 use super::plan::Plan;
-use super::{Keys, Provider, Scope, Trigger};
+use super::{Explainer, Keeper, Keys, Planner, Prerequisites, Scope, Selector, Trigger};
 use crate::model::config;
 use crate::model::pod::{OPT_IN, Pod, ServiceAccount};
 
@@ -15,7 +15,7 @@ impl Aws<'_> {
     }
 }
 
-impl Provider for Aws<'_> {
+impl Selector for Aws<'_> {
     fn name(&self) -> &str {
         "aws"
     }
@@ -40,19 +40,9 @@ impl Provider for Aws<'_> {
             ..Trigger::default()
         }
     }
+}
 
-    fn keys(&self) -> Keys {
-        let on_pod = [plan::EXPIRATION, plan::SKIP];
-        let on_account = [plan::ROLE, plan::AUDIENCE, plan::REGIONAL, plan::EXPIRATION];
-        Keys {
-            pod_labels: vec![plan::SKIP_LABEL.into(), plan::POD_IDENTITY_LABEL.into()],
-            pod_annotations: on_pod.map(|name| self.key(name)).into(),
-            account_annotations: on_account.map(|name| self.key(name)).into(),
-            own_prefixes: &[],
-            optional_variables: &plan::REGION_VARIABLES,
-        }
-    }
-
+impl Planner for Aws<'_> {
     fn passes_over(&self, pod: &Pod) -> Option<String> {
         plan::passes_over(pod, self.0)
     }
@@ -68,12 +58,30 @@ impl Provider for Aws<'_> {
     fn set_aside_webhook(&self, pod: &mut Pod) -> bool {
         plan::set_aside_webhook(pod)
     }
+}
+
+impl Keeper for Aws<'_> {}
+
+impl Explainer for Aws<'_> {
+    fn keys(&self) -> Keys {
+        let on_pod = [plan::EXPIRATION, plan::SKIP];
+        let on_account = [plan::ROLE, plan::AUDIENCE, plan::REGIONAL, plan::EXPIRATION];
+        Keys {
+            pod_labels: vec![plan::SKIP_LABEL.into(), plan::POD_IDENTITY_LABEL.into()],
+            pod_annotations: on_pod.map(|name| self.key(name)).into(),
+            account_annotations: on_account.map(|name| self.key(name)).into(),
+            own_prefixes: &[],
+            optional_variables: &plan::REGION_VARIABLES,
+        }
+    }
 
     fn needs_webhook(&self, pod: &Pod) -> Option<String> {
         plan::has_pod_identity(pod)
             .then(|| "EKS Pod Identity: only AWS knows the pod's association".into())
     }
+}
 
+impl Prerequisites for Aws<'_> {
     fn audience(&self) -> Option<&str> {
         Some(&self.0.audience)
     }

@@ -12,13 +12,13 @@ pub(super) async fn keep(work: Assignment<'_>, provider: &str) -> Infallible {
     let (Some(settings), Some(file)) = (super::endpoint_of(work.grant), &work.grant.token) else {
         return token.await;
     };
-    let token_path = work.keeper.folder.path.join(&file.file);
+    let token_path = work.task.folder.path.join(&file.file);
     let entra = work
         .services
         .shared(|| Entra::new(work.services.config.clone()));
-    let span = tracing::warn_span!("endpoint", pod = work.keeper.pod.full_name());
+    let span = tracing::warn_span!("endpoint", pod = work.task.pod.full_name());
     let endpoint = endpoint::keep(
-        work.keeper,
+        work.task,
         &settings,
         token_path,
         &entra,

@@ -10,7 +10,9 @@ pub(crate) mod plan;
 use {super::keep::Assignment, futures_util::future::BoxFuture, std::convert::Infallible};
 
 use super::plan::{Grant, Plan};
-use super::{Description, Keys, Provider, Scope, Trigger};
+use super::{
+    Description, Explainer, Keeper, Keys, Planner, Prerequisites, Scope, Selector, Trigger,
+};
 use crate::model::pod::{OPT_IN, Pod, ServiceAccount};
 use crate::model::{config, text};
 
@@ -23,7 +25,7 @@ pub(super) fn endpoint_of(grant: &Grant) -> Option<plan::EndpointSettings> {
     grant.detail(ENDPOINT)
 }
 
-impl Provider for Azure<'_> {
+impl Selector for Azure<'_> {
     fn name(&self) -> &str {
         "azure"
     }
@@ -44,7 +46,38 @@ impl Provider for Azure<'_> {
             ..Trigger::default()
         }
     }
+}
 
+impl Planner for Azure<'_> {
+    fn passes_over(&self, pod: &Pod) -> Option<String> {
+        plan::passes_over(pod)
+    }
+
+    fn needs_account(&self, _: &Pod) -> bool {
+        true
+    }
+
+    fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, String> {
+        plan::plan(pod, account, self.0)
+    }
+
+    fn set_aside_webhook(&self, pod: &mut Pod) -> bool {
+        plan::set_aside_webhook(pod)
+    }
+}
+
+impl Keeper for Azure<'_> {
+    #[cfg(node)]
+    fn keep<'a>(&'a self, work: Assignment<'a>) -> BoxFuture<'a, Infallible> {
+        Box::pin(keeper::keep(work, self.name()))
+    }
+
+    fn sets_up_sandbox(&self, grant: &Grant) -> bool {
+        endpoint_of(grant).is_some()
+    }
+}
+
+impl Explainer for Azure<'_> {
     fn keys(&self) -> Keys {
         let on_pod = [
             plan::EXPIRATION,
@@ -63,36 +96,11 @@ impl Provider for Azure<'_> {
         }
     }
 
-    fn passes_over(&self, pod: &Pod) -> Option<String> {
-        plan::passes_over(pod)
-    }
-
-    fn needs_account(&self, _: &Pod) -> bool {
-        true
-    }
-
-    fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, String> {
-        plan::plan(pod, account, self.0)
-    }
-
-    #[cfg(node)]
-    fn keep<'a>(&'a self, work: Assignment<'a>) -> BoxFuture<'a, Infallible> {
-        Box::pin(keeper::keep(work, self.name()))
-    }
-
-    fn sets_up_sandbox(&self, grant: &Grant) -> bool {
-        endpoint_of(grant).is_some()
-    }
-
     fn describe(&self, grant: &Grant) -> Description {
         Description {
             endpoint: endpoint_of(grant).map(|settings| settings.address.to_string()),
             ..Description::default()
         }
-    }
-
-    fn set_aside_webhook(&self, pod: &mut Pod) -> bool {
-        plan::set_aside_webhook(pod)
     }
 
     fn warnings(&self, pod: &Pod) -> Vec<String> {
@@ -106,15 +114,17 @@ impl Provider for Azure<'_> {
         says_false.then(warning).into_iter().collect()
     }
 
-    fn audience(&self) -> Option<&str> {
-        Some(&self.0.audience)
-    }
-
     /// The webhook has a tenant of its own too, and it shows in each pod that the webhook has served.
     fn assume_on(&self, pod: &Pod, _: &ServiceAccount, config: &mut config::Config) {
         let mut variables = pod.all_containers().flat_map(|container| &container.env);
         if let Some(tenant) = variables.find(|variable| variable.name == "AZURE_TENANT_ID") {
             config.azure.tenant_id = tenant.value.clone();
         }
+    }
+}
+
+impl Prerequisites for Azure<'_> {
+    fn audience(&self) -> Option<&str> {
+        Some(&self.0.audience)
     }
 }

@@ -3,7 +3,9 @@
 mod plan;
 
 use super::plan::{Grant, Plan};
-use super::{Description, Keys, Provider, Scope, Trigger};
+use super::{
+    Description, Explainer, Keeper, Keys, Planner, Prerequisites, Scope, Selector, Trigger,
+};
 use crate::model::config::defined::{Definition, EXPIRATION, SKIP, TOKEN};
 use crate::model::pod::{OPT_IN, Pod, ServiceAccount};
 
@@ -15,7 +17,7 @@ impl Defined<'_> {
     }
 }
 
-impl Provider for Defined<'_> {
+impl Selector for Defined<'_> {
     fn name(&self) -> &str {
         &self.0.name
     }
@@ -36,16 +38,9 @@ impl Provider for Defined<'_> {
             ..Trigger::default()
         }
     }
+}
 
-    fn keys(&self) -> Keys {
-        let on_account = self.0.values.keys().map(String::as_str).chain([EXPIRATION]);
-        Keys {
-            pod_annotations: vec![self.key(SKIP), self.key(EXPIRATION)],
-            account_annotations: on_account.map(|name| self.key(name)).collect(),
-            ..Keys::default()
-        }
-    }
-
+impl Planner for Defined<'_> {
     fn passes_over(&self, pod: &Pod) -> Option<String> {
         let volume = pod.volume(self.0.unless_volume.as_ref()?)?;
         Some(format!(
@@ -62,13 +57,6 @@ impl Provider for Defined<'_> {
         plan::plan(self, pod, account)
     }
 
-    fn describe(&self, _: &Grant) -> Description {
-        Description {
-            files: self.0.files.keys().cloned().collect(),
-            ..Description::default()
-        }
-    }
-
     fn set_aside_webhook(&self, pod: &mut Pod) -> bool {
         let variables: Vec<_> = self.0.env.keys().map(String::as_str).collect();
         pod.remove_volumes(
@@ -76,7 +64,29 @@ impl Provider for Defined<'_> {
             &variables,
         )
     }
+}
 
+impl Keeper for Defined<'_> {}
+
+impl Explainer for Defined<'_> {
+    fn keys(&self) -> Keys {
+        let on_account = self.0.values.keys().map(String::as_str).chain([EXPIRATION]);
+        Keys {
+            pod_annotations: vec![self.key(SKIP), self.key(EXPIRATION)],
+            account_annotations: on_account.map(|name| self.key(name)).collect(),
+            ..Keys::default()
+        }
+    }
+
+    fn describe(&self, _: &Grant) -> Description {
+        Description {
+            files: self.0.files.keys().cloned().collect(),
+            ..Description::default()
+        }
+    }
+}
+
+impl Prerequisites for Defined<'_> {
     fn audience(&self) -> Option<&str> {
         Some(&self.0.token.audience)
     }

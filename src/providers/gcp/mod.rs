@@ -3,13 +3,15 @@
 mod plan;
 
 use super::plan::{Grant, Plan};
-use super::{Description, Keys, Provider, Scope, Trigger};
+use super::{
+    Description, Explainer, Keeper, Keys, Planner, Prerequisites, Scope, Selector, Trigger,
+};
 use crate::model::config::{self, Config};
 use crate::model::pod::{OPT_IN, Pod, ServiceAccount};
 
 pub(super) struct Gcp<'a>(pub &'a config::Gcp);
 
-impl Provider for Gcp<'_> {
+impl Selector for Gcp<'_> {
     fn name(&self) -> &str {
         "gcp"
     }
@@ -35,7 +37,30 @@ impl Provider for Gcp<'_> {
             ..Trigger::default()
         }
     }
+}
 
+impl Planner for Gcp<'_> {
+    fn passes_over(&self, pod: &Pod) -> Option<String> {
+        pod.volume(plan::VOLUME)
+            .map(|_| "the webhook has served this pod".into())
+    }
+
+    fn needs_account(&self, _: &Pod) -> bool {
+        true
+    }
+
+    fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, String> {
+        plan::plan(pod, account, self.0)
+    }
+
+    fn set_aside_webhook(&self, pod: &mut Pod) -> bool {
+        plan::set_aside_webhook(pod)
+    }
+}
+
+impl Keeper for Gcp<'_> {}
+
+impl Explainer for Gcp<'_> {
     fn keys(&self) -> Keys {
         let on_account = [
             plan::PROVIDER,
@@ -51,19 +76,6 @@ impl Provider for Gcp<'_> {
         }
     }
 
-    fn passes_over(&self, pod: &Pod) -> Option<String> {
-        pod.volume(plan::VOLUME)
-            .map(|_| "the webhook has served this pod".into())
-    }
-
-    fn needs_account(&self, _: &Pod) -> bool {
-        true
-    }
-
-    fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, String> {
-        plan::plan(pod, account, self.0)
-    }
-
     fn describe(&self, _: &Grant) -> Description {
         let files = plan::CREDENTIALS_FILES.into_iter().chain([plan::BOTO_FILE]);
         Description {
@@ -72,16 +84,14 @@ impl Provider for Gcp<'_> {
         }
     }
 
-    fn set_aside_webhook(&self, pod: &mut Pod) -> bool {
-        plan::set_aside_webhook(pod)
-    }
-
-    fn audience(&self) -> Option<&str> {
-        Some(&self.0.audience)
-    }
-
     fn assume_on(&self, _: &Pod, account: &ServiceAccount, config: &mut Config) {
         let keys = [plan::PROVIDER, plan::EMAIL];
         config.gcp.enabled = keys.iter().any(|key| account.annotation(key).is_some());
+    }
+}
+
+impl Prerequisites for Gcp<'_> {
+    fn audience(&self) -> Option<&str> {
+        Some(&self.0.audience)
     }
 }

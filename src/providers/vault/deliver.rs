@@ -9,7 +9,7 @@ use super::plan::Place;
 use super::setup::Setup;
 use super::template::{Output, Rendered};
 use super::volume::{self, Volume};
-use crate::providers::keep::{Keeper, Retry, WAITING_POD_RETRY};
+use crate::providers::keep::{PodTask, Retry, WAITING_POD_RETRY};
 
 struct Volumes<'a> {
     secrets: Volume<'a>,
@@ -18,13 +18,13 @@ struct Volumes<'a> {
 }
 
 impl<'a> Volumes<'a> {
-    fn open(keeper: Keeper<'_>, setup: &'a Setup, context: Option<&'a str>) -> io::Result<Self> {
+    fn open(task: PodTask<'_>, setup: &'a Setup, context: Option<&'a str>) -> io::Result<Self> {
         let mut empty_dirs = BTreeMap::new();
         for (index, folder) in &setup.agent.empty_dirs {
-            empty_dirs.insert(*index, Volume::open_empty_dir(keeper, folder)?);
+            empty_dirs.insert(*index, Volume::open_empty_dir(task, folder)?);
         }
         Ok(Self {
-            secrets: Volume::open(keeper.folder, context, keeper.pod.in_user_namespace())?,
+            secrets: Volume::open(task.folder, context, task.pod.in_user_namespace())?,
             empty_dirs,
         })
     }
@@ -43,20 +43,20 @@ fn on_volumes<T>(setup: &Setup, work: impl FnOnce() -> T) -> T {
 }
 
 /// A new pod's secrets may be ready before kubelet has made its emptyDirs.
-pub(super) async fn until_volumes_exist(keeper: Keeper<'_>, setup: &Setup) -> Result<()> {
+pub(super) async fn until_volumes_exist(task: PodTask<'_>, setup: &Setup) -> Result<()> {
     if setup.agent.empty_dirs.is_empty() {
         return Ok(());
     }
     let open = || async {
         Ok(on_volumes(setup, || {
-            Volumes::open(keeper, setup, None).map(drop)
+            Volumes::open(task, setup, None).map(drop)
         })?)
     };
     Retry::new(WAITING_POD_RETRY).past_passing(open).await
 }
 
 /// Whether one of the pod's files has been removed. The agent would put it back, and a container that restarts needs it.
-pub(super) fn any_is_gone(keeper: Keeper<'_>, setup: &Setup) -> bool {
+pub(super) fn any_is_gone(task: PodTask<'_>, setup: &Setup) -> bool {
     let tokens = setup.token_places();
     let mut places = setup
         .secrets
@@ -65,13 +65,13 @@ pub(super) fn any_is_gone(keeper: Keeper<'_>, setup: &Setup) -> bool {
         .map(|file| &file.place)
         .chain(&tokens);
     on_volumes(setup, || {
-        Volumes::open(keeper, setup, None)
+        Volumes::open(task, setup, None)
             .is_ok_and(|volumes| places.any(|place| volumes.of(place).lacks(place)))
     })
 }
 
 /// The memory that the pod's files will take. Its volume may hold more than the output, such as old files of `writeToFile`.
-pub(super) fn bytes_needed(keeper: Keeper<'_>, setup: &Setup, output: &Output) -> usize {
+pub(super) fn bytes_needed(task: PodTask<'_>, setup: &Setup, output: &Output) -> usize {
     const PAGE: usize = 4096;
     let mut bytes = setup.token_places().len() * PAGE;
     for rendered in &output.results {
@@ -81,23 +81,23 @@ pub(super) fn bytes_needed(keeper: Keeper<'_>, setup: &Setup, output: &Output) -
             bytes += sizes.sum::<usize>();
         }
     }
-    bytes.max(volume::bytes_used(keeper.folder))
+    bytes.max(volume::bytes_used(task.folder))
 }
 
 /// One file's failure does not keep the others from being written.
-pub(super) fn files(keeper: Keeper<'_>, setup: &Setup, output: &Output, token: &str) -> Result<()> {
-    on_volumes(setup, || write_all(keeper, setup, output, token))
+pub(super) fn files(task: PodTask<'_>, setup: &Setup, output: &Output, token: &str) -> Result<()> {
+    on_volumes(setup, || write_all(task, setup, output, token))
 }
 
-fn write_all(keeper: Keeper<'_>, setup: &Setup, output: &Output, token: &str) -> Result<()> {
+fn write_all(task: PodTask<'_>, setup: &Setup, output: &Output, token: &str) -> Result<()> {
     let spec = &setup.secrets;
-    let config = keeper.config();
+    let config = task.config();
     ensure!(
         output.results.len() == spec.files.len(),
         "the renderer's answer is incomplete"
     );
-    let context = keeper.folder.context(&config.tokens.selinux_context);
-    let volumes = Volumes::open(keeper, setup, context)?;
+    let context = task.folder.context(&config.tokens.selinux_context);
+    let volumes = Volumes::open(task, setup, context)?;
     let write = |place: &Place, content: &[u8], mode, owner| {
         let written = volumes.of(place).write(place, content, mode, owner);
         // A name from `writeToFile` may have been built from a secret.

@@ -24,7 +24,7 @@ use crate::host::store::{Folder, POD_RECORD};
 use crate::model::config::Config;
 use crate::model::time::Backoff;
 use crate::providers::budget::PodBudget;
-use crate::providers::keep::{self, Keeper, Progress, Retry, WAITING_POD_RETRY};
+use crate::providers::keep::{self, PodTask, Progress, Retry, WAITING_POD_RETRY};
 use crate::providers::starts::Inbox;
 
 pub struct Shared {
@@ -49,10 +49,10 @@ impl Shared {
     }
 
     /// `awaited` says whether any container waits for the files, and so would be refused over a bad template.
-    pub async fn keep(&self, keeper: Keeper<'_>, spec: &Secrets, awaited: bool) -> Infallible {
+    pub async fn keep(&self, task: PodTask<'_>, spec: &Secrets, awaited: bool) -> Infallible {
         let work = Work {
-            keeper,
-            budget: &PodBudget::of(keeper.pod),
+            task,
+            budget: &PodBudget::of(task.pod),
             stored: &Setup::plain(spec.clone()),
             record: RECORD,
             requests: &Inbox::default(),
@@ -65,13 +65,13 @@ impl Shared {
     /// Keeps a session that has no files, and only answers requests.
     pub(crate) async fn keep_for_variables(
         &self,
-        keeper: Keeper<'_>,
+        task: PodTask<'_>,
         setup: &Setup,
         requests: &Inbox<Request>,
     ) -> Infallible {
         let work = Work {
-            keeper,
-            budget: &PodBudget::of(keeper.pod),
+            task,
+            budget: &PodBudget::of(task.pod),
             stored: setup,
             record: "vault-env-session",
             requests,
@@ -93,8 +93,8 @@ impl Shared {
 
     /// Starts a new run, with the same session, whenever the files that the setup is made from have changed.
     async fn keep_runs(&self, work: Work<'_>) -> Infallible {
-        let Work { keeper, stored, .. } = work;
-        let mut is_empty = Box::pin(self.mount(keeper, stored.secrets.folders.len())).await;
+        let Work { task, stored, .. } = work;
+        let mut is_empty = Box::pin(self.mount(task, stored.secrets.folders.len())).await;
         if stored.agent.paths().is_empty() {
             return Run::resume(self, work, stored, &Files::new(), is_empty)
                 .await
@@ -102,7 +102,7 @@ impl Shared {
                 .await;
         }
         // An init container may have to write one of those files first.
-        (keeper.report)(Progress::Mounted);
+        (task.report)(Progress::Mounted);
         loop {
             let (setup, files) = work.budget.metered(self.complete(work)).await;
             let run = Run::resume(self, work, &setup, &files, std::mem::take(&mut is_empty)).await;
@@ -114,35 +114,35 @@ impl Shared {
     }
 
     /// Says whether the volume is new.
-    async fn mount(&self, keeper: Keeper<'_>, folders: usize) -> bool {
+    async fn mount(&self, task: PodTask<'_>, folders: usize) -> bool {
         let mount = || {
-            let config = keeper.config();
-            let folder = keeper.folder.clone();
+            let config = task.config();
+            let folder = task.folder.clone();
             let mounting = self
                 .mounts
                 .run(move || volume::mount(&folder, folders, &config.tokens.selinux_context));
             async { Ok(mounting.await?) }
         };
         Retry::new(WAITING_POD_RETRY)
-            .until_ok(keeper.report, mount)
+            .until_ok(task.report, mount)
             .await
     }
 
     /// From the stored files if they will do, and otherwise from new ones.
     async fn complete(&self, work: Work<'_>) -> (Setup, Files) {
-        let Work { keeper, stored, .. } = work;
-        let files = keep::stored(keeper.folder, mounted::RECORD, keeper.report).await;
+        let Work { task, stored, .. } = work;
+        let files = keep::stored(task.folder, mounted::RECORD, task.report).await;
         let files = files.unwrap_or_default();
-        if let Ok(setup) = stored.complete(keeper.pod, &keeper.config().vault, &files) {
+        if let Ok(setup) = stored.complete(task.pod, &task.config().vault, &files) {
             return (setup, files);
         }
         let read = || async {
             let (setup, files) = Mounted::new(&self.cluster, work).complete().await?;
-            keeper.folder.save(mounted::RECORD, &files)?;
+            task.folder.save(mounted::RECORD, &files)?;
             Ok((setup, files))
         };
         Retry::new(WAITING_POD_RETRY)
-            .until_ok(keeper.report, read)
+            .until_ok(task.report, read)
             .await
     }
 

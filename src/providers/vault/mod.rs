@@ -63,7 +63,10 @@ use anyhow::Result;
 use self::annotations::{Annotations, KNOWN, PREFIXES};
 use self::setup::{Method, Setup};
 use super::plan::{Grant, Plan};
-use super::{Change, Description, Keys, Provider, Review, Scope, Trigger, aws, azure};
+use super::{
+    Change, Description, Explainer, Keeper, Keys, Planner, Prerequisites, Review, Scope, Selector,
+    Trigger, aws, azure,
+};
 use crate::model::config::Config;
 use crate::model::object::Objects;
 use crate::model::pod::{COMMAND_CONTAINER, Pod, ProjectedToken, ServiceAccount};
@@ -90,7 +93,7 @@ impl Vault<'_> {
     }
 }
 
-impl Provider for Vault<'_> {
+impl Selector for Vault<'_> {
     fn name(&self) -> &str {
         "vault"
     }
@@ -113,21 +116,9 @@ impl Provider for Vault<'_> {
             ..Trigger::default()
         }
     }
+}
 
-    fn keys(&self) -> Keys {
-        let with_prefix = |prefix| {
-            KNOWN
-                .split_whitespace()
-                .map(move |name| format!("{prefix}{name}"))
-        };
-        let annotations = PREFIXES.into_iter().flat_map(with_prefix);
-        Keys {
-            pod_annotations: annotations.chain([COMMAND_CONTAINER.into()]).collect(),
-            own_prefixes: &PREFIXES,
-            ..Keys::default()
-        }
-    }
-
+impl Planner for Vault<'_> {
     /// `plan` says why, since an annotation that cannot be read has to refuse the pod.
     fn passes_over(&self, _: &Pod) -> Option<String> {
         None
@@ -148,9 +139,34 @@ impl Provider for Vault<'_> {
         plan::plan(pod, &self.0.vault, &self.cloud_tokens(account)?)
     }
 
+    fn changes(&self, pod: &Pod, grant: &Grant) -> Vec<Change> {
+        let mut changes = injector::orphaned_mounts(pod);
+        changes.extend(
+            Setup::of(grant)
+                .iter()
+                .flat_map(|setup| review::changes(setup, pod, &self.0.vault)),
+        );
+        changes
+    }
+
+    fn set_aside_webhook(&self, pod: &mut Pod) -> bool {
+        injector::set_aside(pod)
+    }
+}
+
+impl Keeper for Vault<'_> {
     #[cfg(node)]
     fn keep<'a>(&'a self, work: Assignment<'a>) -> BoxFuture<'a, Infallible> {
         Box::pin(node::keep(work))
+    }
+
+    /// For a listener, but not where the agent has files to read: an init container may have to write them first. And for
+    /// secrets that are rendered once, since a new sandbox needs new ones.
+    fn sets_up_sandbox(&self, grant: &Grant) -> bool {
+        Setup::of(grant).is_some_and(|setup| {
+            let listens_first = setup.agent.listener.is_some() && setup.agent.paths().is_empty();
+            listens_first || setup.secrets.once
+        })
     }
 
     #[cfg(node)]
@@ -162,14 +178,21 @@ impl Provider for Vault<'_> {
     ) -> BoxFuture<'a, Result<()>> {
         Box::pin(self.clear_away(services, folder, pod_name))
     }
+}
 
-    /// For a listener, but not where the agent has files to read: an init container may have to write them first. And for
-    /// secrets that are rendered once, since a new sandbox needs new ones.
-    fn sets_up_sandbox(&self, grant: &Grant) -> bool {
-        Setup::of(grant).is_some_and(|setup| {
-            let listens_first = setup.agent.listener.is_some() && setup.agent.paths().is_empty();
-            listens_first || setup.secrets.once
-        })
+impl Explainer for Vault<'_> {
+    fn keys(&self) -> Keys {
+        let with_prefix = |prefix| {
+            KNOWN
+                .split_whitespace()
+                .map(move |name| format!("{prefix}{name}"))
+        };
+        let annotations = PREFIXES.into_iter().flat_map(with_prefix);
+        Keys {
+            pod_annotations: annotations.chain([COMMAND_CONTAINER.into()]).collect(),
+            own_prefixes: &PREFIXES,
+            ..Keys::default()
+        }
     }
 
     fn describe(&self, grant: &Grant) -> Description {
@@ -187,31 +210,9 @@ impl Provider for Vault<'_> {
         }
     }
 
-    fn changes(&self, pod: &Pod, grant: &Grant) -> Vec<Change> {
-        let mut changes = injector::orphaned_mounts(pod);
-        changes.extend(
-            Setup::of(grant)
-                .iter()
-                .flat_map(|setup| review::changes(setup, pod, &self.0.vault)),
-        );
-        changes
-    }
-
     fn review(&self, pod: &Pod, grant: &Grant, objects: &Objects) -> Review {
         let review = |setup| review::review(&setup, pod, &self.0.vault, objects);
         Setup::of(grant).map(review).unwrap_or_default()
-    }
-
-    fn set_aside_webhook(&self, pod: &mut Pod) -> bool {
-        injector::set_aside(pod)
-    }
-
-    #[cfg(node)]
-    fn check<'a>(&'a self, services: &'a Services) -> Option<Check<'a>> {
-        Some(Check {
-            title: "Vault",
-            result: Box::pin(self.check_server(services)),
-        })
     }
 
     fn assume_on(&self, pod: &Pod, _: &ServiceAccount, config: &mut Config) {
@@ -224,5 +225,15 @@ impl Provider for Vault<'_> {
                 .and_then(|address| address.parse().ok()),
         );
         config.vault.address = named.or("https://vault.invalid".parse().ok());
+    }
+}
+
+impl Prerequisites for Vault<'_> {
+    #[cfg(node)]
+    fn check<'a>(&'a self, services: &'a Services) -> Option<Check<'a>> {
+        Some(Check {
+            title: "Vault",
+            result: Box::pin(self.check_server(services)),
+        })
     }
 }

@@ -18,7 +18,7 @@ use crate::host::{self, beneath};
 use crate::model::object::{Contents, ObjectName};
 use crate::model::{limits, text};
 use crate::providers::budget::{Hold, PodBudget};
-use crate::providers::keep::{Keeper, Retry, WAITING_POD_RETRY};
+use crate::providers::keep::{PodTask, Retry, WAITING_POD_RETRY};
 
 /// The files that the pod's setup was last completed with. A restart then needs no API server.
 pub(super) const RECORD: &str = "vault-view";
@@ -26,7 +26,7 @@ pub(super) const RECORD: &str = "vault-view";
 /// It asks for each object once, as long as the pod has room for those that it has read.
 pub(super) struct Mounted<'a> {
     cluster: &'a Cluster,
-    keeper: Keeper<'a>,
+    task: PodTask<'a>,
     stored: &'a Setup,
     budget: &'a PodBudget,
     objects: BTreeMap<ObjectName, Result<Contents, String>>,
@@ -38,7 +38,7 @@ impl<'a> Mounted<'a> {
     pub(super) fn new(cluster: &'a Cluster, work: Work<'a>) -> Self {
         Self {
             cluster,
-            keeper: work.keeper,
+            task: work.task,
             stored: work.stored,
             budget: work.budget,
             objects: BTreeMap::new(),
@@ -55,15 +55,14 @@ impl<'a> Mounted<'a> {
     pub(super) async fn complete(mut self) -> Result<(Setup, Files)> {
         let mut files = Files::new();
         loop {
-            let paths =
-                match self
-                    .stored
-                    .complete(self.keeper.pod, &self.keeper.config().vault, &files)
-                {
-                    Ok(setup) => return Ok((setup, files)),
-                    Err(Incomplete::Wrong(why)) => return Err(anyhow!(why)),
-                    Err(Incomplete::Unread(paths)) => paths,
-                };
+            let paths = match self
+                .stored
+                .complete(self.task.pod, &self.task.config().vault, &files)
+            {
+                Ok(setup) => return Ok((setup, files)),
+                Err(Incomplete::Wrong(why)) => return Err(anyhow!(why)),
+                Err(Incomplete::Unread(paths)) => paths,
+            };
             for path in paths {
                 let content = self
                     .read(&path)
@@ -81,7 +80,7 @@ impl<'a> Mounted<'a> {
     }
 
     pub(super) async fn read(&mut self, path: &str) -> Result<Vec<u8>> {
-        let pod = self.keeper.pod;
+        let pod = self.task.pod;
         let view = View {
             pod,
             secrets: &self.stored.secrets,
@@ -98,7 +97,7 @@ impl<'a> Mounted<'a> {
             }
             Location::Secrets(place) => {
                 let folder = self
-                    .keeper
+                    .task
                     .folder
                     .path
                     .join(VOLUME)
@@ -106,7 +105,7 @@ impl<'a> Mounted<'a> {
                 read_in(folder, place.path).await
             }
             Location::EmptyDir { volume, path } => {
-                let folder = volume::empty_dir(self.keeper, &volume);
+                let folder = volume::empty_dir(self.task, &volume);
                 read_in(folder, path).await
             }
         }
@@ -125,9 +124,9 @@ impl<'a> Mounted<'a> {
     }
 
     async fn fetch(&self, name: &ObjectName) -> Result<Contents> {
-        let namespace = &self.keeper.pod.metadata.namespace;
+        let namespace = &self.task.pod.metadata.namespace;
         let has_granted = self
-            .keeper
+            .task
             .config()
             .vault
             .own_reads

@@ -16,7 +16,7 @@ use crate::host::store::Folder;
 use crate::providers::budget::PodBudget;
 use crate::providers::keep::{Assignment, Progress};
 use crate::providers::plan::Plan;
-use crate::providers::{Provider, Services};
+use crate::providers::{Selector, Services};
 
 pub(crate) fn shared(services: &Services) -> Arc<Shared> {
     services.shared(|| Shared::new(services.cluster.clone(), services.cri.clone()))
@@ -24,7 +24,7 @@ pub(crate) fn shared(services: &Services) -> Arc<Shared> {
 
 pub(super) async fn keep(work: Assignment<'_>) -> Infallible {
     let Some(mut stored) = Setup::of(work.grant) else {
-        (work.keeper.report)(Progress::Trouble(
+        (work.task.report)(Progress::Trouble(
             "the pod's stored plan is damaged; delete the pod".into(),
         ));
         return std::future::pending().await;
@@ -33,11 +33,11 @@ pub(super) async fn keep(work: Assignment<'_>) -> Infallible {
     stored.secrets.files.shrink_to_fit();
     let shared = shared(work.services);
     let run = Work {
-        keeper: work.keeper,
-        budget: &PodBudget::of(work.keeper.pod),
+        task: work.task,
+        budget: &PodBudget::of(work.task.pod),
         stored: &stored,
         record: session::RECORD,
-        requests: &shared.inboxes.of(&work.keeper.pod.metadata.uid),
+        requests: &shared.inboxes.of(&work.task.pod.metadata.uid),
         is_awaited: work
             .grant
             .containers

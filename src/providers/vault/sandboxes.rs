@@ -21,33 +21,33 @@ pub(super) async fn keep_in_each<F: Future<Output = Infallible>>(
     work: Work<'_>,
     keep: impl Fn() -> F,
 ) -> Infallible {
-    let keeper = work.keeper;
+    let task = work.task;
     loop {
         let sandbox = tokio::select! {
             never = Box::pin(keep()) => match never {},
             sandbox = until_replaced(work) => sandbox,
         };
-        (keeper.report)(Progress::Ready(Some(Moment::now())));
+        (task.report)(Progress::Ready(Some(Moment::now())));
         let forget = || std::future::ready(forget_secrets(work, &sandbox));
         Retry::new(WAITING_POD_RETRY)
-            .until_ok(keeper.report, forget)
+            .until_ok(task.report, forget)
             .await;
     }
 }
 
 /// Reports the sandbox that the files are for, and gives the first other one.
 async fn until_replaced(work: Work<'_>) -> String {
-    let keeper = work.keeper;
-    let known = match stored(keeper.folder, RECORD, keeper.report).await {
+    let task = work.task;
+    let known = match stored(task.folder, RECORD, task.report).await {
         Some(known) => known,
         None => {
             let first = sandbox_other_than(work, "").await;
             // Without it, only a sandbox that is replaced while no daemon runs keeps the old files.
-            let _ = keeper.folder.save(RECORD, &first);
+            let _ = task.folder.save(RECORD, &first);
             first
         }
     };
-    (keeper.report)(Progress::Endpoint(known.clone(), Ok(())));
+    (task.report)(Progress::Endpoint(known.clone(), Ok(())));
     sandbox_other_than(work, &known).await
 }
 
@@ -68,7 +68,7 @@ async fn sandbox_other_than(work: Work<'_>, known: &str) -> String {
 }
 
 fn forget_secrets(work: Work<'_>, sandbox: &str) -> Result<()> {
-    let folder = work.keeper.folder;
+    let folder = work.task.folder;
     let old: Session = folder.read(work.record)?.unwrap_or_default();
     // A wrapping token works only once.
     let new = Session {

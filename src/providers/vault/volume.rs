@@ -24,7 +24,7 @@ use crate::host;
 use crate::host::files::{self, Access, FileAttributes};
 use crate::host::store::Folder;
 use crate::model::limits;
-use crate::providers::keep::Keeper;
+use crate::providers::keep::PodTask;
 
 const STAGING: &str = ".bookend-staging";
 const EMPTY_DIRS: &str = "kubernetes.io~empty-dir";
@@ -119,13 +119,13 @@ pub(super) fn bytes_used(folder: &Folder) -> usize {
 }
 
 /// The host's path of one of the pod's emptyDirs.
-pub(super) fn empty_dir(keeper: Keeper<'_>, volume: &str) -> PathBuf {
-    kubelets_folder(keeper, "volumes").join(volume)
+pub(super) fn empty_dir(task: PodTask<'_>, volume: &str) -> PathBuf {
+    kubelets_folder(task, "volumes").join(volume)
 }
 
-fn kubelets_folder(keeper: Keeper<'_>, kind: &str) -> PathBuf {
-    let root = &keeper.config().vault.kubelet_root;
-    let uid = &keeper.pod.metadata.uid;
+fn kubelets_folder(task: PodTask<'_>, kind: &str) -> PathBuf {
+    let root = &task.config().vault.kubelet_root;
+    let uid = &task.pod.metadata.uid;
     format!("{root}/pods/{uid}/{kind}/{EMPTY_DIRS}").into()
 }
 
@@ -157,12 +157,12 @@ impl<'a> Volume<'a> {
 
     /// Fails until kubelet has marked the volume as ready, since it may yet mount a tmpfs over the folder. Blocks.
     pub(super) fn open_empty_dir(
-        keeper: Keeper<'_>,
+        task: PodTask<'_>,
         folder: &'a EmptyDirFolder,
     ) -> io::Result<Self> {
         let name = &folder.volume;
-        let mark = kubelets_folder(keeper, "plugins").join(name).join("ready");
-        let path = empty_dir(keeper, name);
+        let mark = kubelets_folder(task, "plugins").join(name).join("ready");
+        let path = empty_dir(task, name);
         let top = host::in_host_mounts(|| fs::metadata(mark).and_then(|_| File::open(path)));
         let top = top.map_err(|error| {
             io::Error::other(format!(
@@ -174,7 +174,7 @@ impl<'a> Volume<'a> {
             shared_folder: Some(&folder.path),
             // Its files get the label of their folder.
             context: None,
-            public: keeper.pod.in_user_namespace(),
+            public: task.pod.in_user_namespace(),
         })
     }
 

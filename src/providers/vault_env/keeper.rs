@@ -19,7 +19,7 @@ use crate::clients::tls;
 use crate::model::runs::State;
 use crate::model::time::Moment;
 use crate::providers::budget::PodBudget;
-use crate::providers::keep::{Assignment, Keeper, Progress, stored};
+use crate::providers::keep::{Assignment, PodTask, Progress, stored};
 use crate::providers::plan::Injection;
 use crate::providers::starts::{Answer, Inbox, Notice, Question};
 use crate::providers::vault::keeper::Shared;
@@ -36,17 +36,17 @@ const SLOW: Duration = Duration::from_secs(3);
 const ONE_TRY_PATIENCE: Duration = Duration::from_millis(75);
 
 pub(super) async fn keep(work: Assignment<'_>) -> Infallible {
-    let keeper = work.keeper;
+    let task = work.task;
     let Some(settings) = Settings::of(work.grant) else {
-        (keeper.report)(Progress::Trouble(
+        (task.report)(Progress::Trouble(
             "the pod's stored plan is damaged; delete the pod".into(),
         ));
         return pending().await;
     };
-    let has_fetched = Box::pin(stored::<bool>(keeper.folder, FETCHED, keeper.report)).await;
+    let has_fetched = Box::pin(stored::<bool>(task.folder, FETCHED, task.report)).await;
     let vault = node::shared(work.services);
-    let budget = PodBudget::of(keeper.pod);
-    let waiting = Waiting::new(keeper.pod, budget.variables.hold(), Moment::now());
+    let budget = PodBudget::of(task.pod);
+    let waiting = Waiting::new(task.pod, budget.variables.hold(), Moment::now());
     let answerer = Answerer {
         work,
         budget: &budget,
@@ -54,7 +54,7 @@ pub(super) async fn keep(work: Assignment<'_>) -> Infallible {
         vault: &vault,
         requests: match settings.own_login {
             Some(_) => Arc::default(),
-            None => vault.inboxes.of(&keeper.pod.metadata.uid),
+            None => vault.inboxes.of(&task.pod.metadata.uid),
         },
         waiting: Mutex::new(waiting),
         news: Notify::new(),
@@ -95,22 +95,18 @@ impl Answerer<'_> {
             };
             self.report();
         };
-        let keeper = Keeper {
+        let task = PodTask {
             report: &report,
-            ..self.work.keeper
+            ..self.work.task
         };
         let setup = Box::new(Setup::plain(login.clone()));
-        Box::pin(
-            self.vault
-                .keep_for_variables(keeper, &setup, &self.requests),
-        )
-        .await
+        Box::pin(self.vault.keep_for_variables(task, &setup, &self.requests)).await
     }
 
     fn report(&self) {
         let of_starts = self.waiting.lock().trouble().cloned();
         let trouble = of_starts.or_else(|| self.session_trouble.lock().clone());
-        (self.work.keeper.report)(trouble.map_or(Progress::Ready(None), Progress::Trouble));
+        (self.work.task.report)(trouble.map_or(Progress::Ready(None), Progress::Trouble));
     }
 
     fn publish(&self, container: &str, answer: Option<Answer>) {
@@ -122,7 +118,7 @@ impl Answerer<'_> {
 
     /// Only the containers that start first are fetched for ahead. An init container may change what the next one reads.
     fn expect_first_starts(&self) {
-        let pod = self.work.keeper.pod;
+        let pod = self.work.task.pod;
         let first = pod.all_containers().filter(|container| {
             let is_served = self.work.grant.containers.contains_key(&container.name);
             is_served && stage_of(pod, &container.name) == 0
@@ -151,7 +147,7 @@ impl Answerer<'_> {
     }
 
     async fn take_question(&self, question: Question) {
-        let pod = self.work.keeper.pod;
+        let pod = self.work.task.pod;
         let name = question.container.clone();
         let container = pod.container(&name);
         if container.is_none_or(|container| !self.settings.serves(container, &question)) {
@@ -167,7 +163,7 @@ impl Answerer<'_> {
     }
 
     async fn has_one_try(&self, container: &str) -> bool {
-        let pod = self.work.keeper.pod;
+        let pod = self.work.task.pod;
         if !has_one_try(pod, container, State::Unknown) {
             return false;
         }
@@ -183,7 +179,7 @@ impl Answerer<'_> {
         tokio::time::sleep(ONE_TRY_PATIENCE).await;
         let answer = self.waiting.lock().last_values(container, Moment::now());
         if answer.is_some() {
-            let pod = self.work.keeper.pod.full_name();
+            let pod = self.work.task.pod.full_name();
             let reason =
                 "Vault has not given new values, and kubelet would not try this restart again";
             tracing::warn!(pod, container, reason, "giving it its last run's values");
@@ -192,7 +188,7 @@ impl Answerer<'_> {
     }
 
     fn leave_alone(&self, question: &Question) {
-        let pod = self.work.keeper.pod.full_name();
+        let pod = self.work.task.pod.full_name();
         let container = &question.container;
         let reason = "only its image has references";
         tracing::warn!(pod, container, reason, "leaving its variables as they are");
@@ -207,7 +203,7 @@ impl Answerer<'_> {
     async fn answer_all(&self, mut has_fetched: bool) -> Infallible {
         loop {
             if !has_fetched && self.waiting.lock().are_all_answered() {
-                has_fetched = self.work.keeper.folder.save(FETCHED, &true).is_ok();
+                has_fetched = self.work.task.folder.save(FETCHED, &true).is_ok();
             }
             let next = self.waiting.lock().next(Moment::now());
             match next {
@@ -231,7 +227,7 @@ impl Answerer<'_> {
         question: &Question,
         occasion: Occasion,
     ) -> Result<(Injection, Moment), String> {
-        let container = self.work.keeper.pod.container(&question.container);
+        let container = self.work.task.pod.container(&question.container);
         let container = container.ok_or("it is no container of this pod")?;
         let wanted = Wanted::new(question, self.settings)?;
         let reply = self.ask_session(question, &wanted, occasion).await?;
@@ -250,12 +246,12 @@ impl Answerer<'_> {
     }
 
     fn copy_authority(&self) -> anyhow::Result<()> {
-        let keeper = self.work.keeper;
-        let config = keeper.config();
+        let task = self.work.task;
+        let config = task.config();
         let file = config.vault.ca_file.as_ref();
         let pem = tls::read(file.context("vault.caFile is no longer set")?)?;
         let certificates = only_certificates(&String::from_utf8_lossy(&pem));
-        keeper.write_public(AUTHORITY_FILE, certificates.as_bytes())
+        task.write_public(AUTHORITY_FILE, certificates.as_bytes())
     }
 
     async fn ask_session(

@@ -23,7 +23,9 @@ use {super::keep::Assignment, futures_util::future::BoxFuture, std::convert::Inf
 
 use super::plan::{Grant, Plan};
 use super::vault::template;
-use super::{Description, Keys, Provider, Review, Scope, Trigger};
+use super::{
+    Description, Explainer, Keeper, Keys, Planner, Prerequisites, Review, Scope, Selector, Trigger,
+};
 use crate::model::config::Config;
 use crate::model::object::{Contents, ObjectKind, ObjectName, Objects};
 use crate::model::pod::references::SECRETS_WEBHOOK;
@@ -60,7 +62,7 @@ fn is_sound_reference(name: &str, value: &str) -> bool {
 
 pub(super) struct VaultEnv<'a>(pub &'a Config);
 
-impl Provider for VaultEnv<'_> {
+impl Selector for VaultEnv<'_> {
     fn name(&self) -> &str {
         "vault-env"
     }
@@ -77,10 +79,6 @@ impl Provider for VaultEnv<'_> {
         self.0.vault.env.enabled
     }
 
-    fn section(&self) -> &str {
-        "vault"
-    }
-
     fn trigger(&self) -> Trigger {
         let annotations = [BANK_VAULTS, SECRETS_WEBHOOK].map(|prefix| format!("{prefix}mutate"));
         let opt_outs = SKIP_LABELS.map(String::from).into_iter().chain(annotations);
@@ -95,16 +93,11 @@ impl Provider for VaultEnv<'_> {
             ..Trigger::default()
         }
     }
+}
 
-    fn keys(&self) -> Keys {
-        let mut pod_annotations = annotations::known_keys();
-        pod_annotations.extend([VAULT_ENV, VAULT_ENV_SKIP].map(String::from));
-        Keys {
-            pod_labels: SKIP_LABELS.map(String::from).into(),
-            pod_annotations,
-            own_prefixes: &[BANK_VAULTS, SECRETS_WEBHOOK],
-            ..Keys::default()
-        }
+impl Planner for VaultEnv<'_> {
+    fn section(&self) -> &str {
+        "vault"
     }
 
     fn passes_over(&self, pod: &Pod) -> Option<String> {
@@ -125,9 +118,33 @@ impl Provider for VaultEnv<'_> {
         plan::plan(pod, self.0)
     }
 
+    fn set_aside_webhook(&self, pod: &mut Pod) -> bool {
+        let Some(launcher) = launcher_in(pod) else {
+            return false;
+        };
+        pod.remove_volumes(|name| name == launcher, &[]);
+        pod.remove_containers(&[&format!("copy-{launcher}")]);
+        true
+    }
+}
+
+impl Keeper for VaultEnv<'_> {
     #[cfg(node)]
     fn keep<'a>(&'a self, work: Assignment<'a>) -> BoxFuture<'a, Infallible> {
         Box::pin(keeper::keep(work))
+    }
+}
+
+impl Explainer for VaultEnv<'_> {
+    fn keys(&self) -> Keys {
+        let mut pod_annotations = annotations::known_keys();
+        pod_annotations.extend([VAULT_ENV, VAULT_ENV_SKIP].map(String::from));
+        Keys {
+            pod_labels: SKIP_LABELS.map(String::from).into(),
+            pod_annotations,
+            own_prefixes: &[BANK_VAULTS, SECRETS_WEBHOOK],
+            ..Keys::default()
+        }
     }
 
     fn describe(&self, grant: &Grant) -> Description {
@@ -154,15 +171,6 @@ impl Provider for VaultEnv<'_> {
                 .extend(faults.map(|why| format!("{name}: {why}")));
         }
         review
-    }
-
-    fn set_aside_webhook(&self, pod: &mut Pod) -> bool {
-        let Some(launcher) = launcher_in(pod) else {
-            return false;
-        };
-        pod.remove_volumes(|name| name == launcher, &[]);
-        pod.remove_containers(&[&format!("copy-{launcher}")]);
-        true
     }
 
     fn lines_to_ask(&self, pod: &Pod) -> Option<String> {
@@ -217,3 +225,5 @@ impl Provider for VaultEnv<'_> {
             .extend(named.and_then(|address| address.trim().parse().ok()));
     }
 }
+
+impl Prerequisites for VaultEnv<'_> {}

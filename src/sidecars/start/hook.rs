@@ -1,4 +1,4 @@
-//! The start hook: this program again, which runc runs inside a main container just before that container's program.
+//! The start hook: the helper, which runc runs inside a main container just before that container's program.
 //!
 //! It waits on a file that the daemon writes, and so needs neither the daemon nor anything of the image. A later
 //! release's daemon may write the file for an earlier release's hook, so the arguments never change, and the

@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
-use nix::libc;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
@@ -18,6 +17,7 @@ use crate::clients::cri::handlers::Handler;
 use crate::clients::cri::{Cri, version_numbers};
 use crate::host::files::{self, Access, FileAttributes};
 use crate::host::gate_folder::GateFolder;
+use crate::host::helper::{Helper, needs_loader};
 use crate::host::{self, HOST_PATH};
 
 /// runc can be replaced with no restart of containerd, so its version is read again after this long.
@@ -137,7 +137,7 @@ fn runc_returns_at_once(version: &str) -> bool {
     }
 }
 
-/// Copies this program to the host. Containers that have an earlier copy mounted keep that one.
+/// Copies the helper to the host. Containers that have an earlier copy mounted keep that one.
 fn copy_program(selinux_context: Option<&str>) -> io::Result<()> {
     let folder = GateFolder::on_node();
     let path = folder.0.display();
@@ -159,22 +159,20 @@ fn copy_program(selinux_context: Option<&str>) -> io::Result<()> {
         },
         context: selinux_context,
     };
+    let helper = Helper::find();
+    if let Some(reason) = &helper.fallback_reason {
+        tracing::warn!(
+            reason,
+            "the start hook is this whole program, and not its helper"
+        );
+    }
     let copy = || {
-        fs::copy("/proc/self/exe", &staging)?;
+        fs::copy(&helper.path, &staging)?;
         files::set_attributes(&File::open(&staging)?, attributes)?;
         fs::rename(&staging, folder.start_hook())
     };
     files::remove(&staging)?;
     copy().inspect_err(|_| drop(files::remove(&staging)))
-}
-
-/// Whether this program was started by a dynamic loader, which a container's image may lack.
-fn needs_loader() -> io::Result<bool> {
-    let myself = procfs::process::Process::myself();
-    let vector = myself
-        .and_then(|myself| myself.auxv())
-        .map_err(io::Error::other)?;
-    Ok(vector.get(&libc::AT_BASE).is_some_and(|base| *base != 0))
 }
 
 #[cfg(test)]

@@ -44,7 +44,7 @@ pub struct Setup {
 /// The gate that is wanted.
 #[derive(Clone, Copy)]
 pub(crate) struct Gate<'a> {
-    /// This program's own bytes.
+    /// The helper's bytes.
     pub program: &'a [u8],
     /// containerd is to refuse every container while the gate is away.
     pub is_required: bool,
@@ -83,7 +83,7 @@ impl Setup {
         toml::parse(&dump)
     }
 
-    /// `gate` is this program's own bytes, if the gate is wanted.
+    /// `gate` is the bytes of the gate's program, if the gate is wanted.
     pub fn apply(&self, gate: Option<&[u8]>) -> Result<()> {
         self.install(gate.map(|program| Gate {
             program,

@@ -113,15 +113,16 @@ pub fn write(path: &Path, name: &str, entries: &[(String, Entry)], config: &Valu
     Ok(fs::write(path, archive.into_inner()?)?)
 }
 
-/// Bookend's own image: the program, and nothing else. Keep it in step with `daemonset/Dockerfile`.
+/// Bookend's own image: the program, the helper that is beside it, and nothing else. Keep it in step with
+/// `daemonset/Dockerfile`.
 pub fn write_bookend(path: &Path, name: &str, program: &Path) -> Result<()> {
     let config = json!({"Entrypoint": ["/bookend"], "Env": ["PATH=/"]});
-    write(
-        path,
-        name,
-        &[("bookend".into(), Entry::Program(fs::read(program)?))],
-        &config,
-    )
+    let mut entries = Vec::new();
+    for name in ["bookend", "bookend-helper"] {
+        let content = fs::read(program.with_file_name(name))?;
+        entries.push((name.into(), Entry::Program(content)));
+    }
+    write(path, name, &entries, &config)
 }
 
 /// Writes every image that a test node loads into `folder`.

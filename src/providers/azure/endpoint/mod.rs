@@ -23,7 +23,7 @@ use self::server::Endpoint;
 pub use super::plan::EndpointSettings as Settings;
 use crate::model::sandbox::Network;
 use crate::providers::budget::PodBudget;
-use crate::providers::keep::Keeper;
+use crate::providers::keep::PodTask;
 use crate::providers::sandbox;
 
 /// Above the range that the kernel picks ports from, and assigned to no service. The first free one is used.
@@ -31,14 +31,14 @@ const PORTS: Range<u16> = 61_169..61_185;
 
 /// Serves the pod's newest sandbox. `token_file` holds the token that is exchanged.
 pub async fn keep(
-    keeper: Keeper<'_>,
+    task: PodTask<'_>,
     spec: &Settings,
     token_file: PathBuf,
     entra: &Arc<Entra>,
     networks: watch::Receiver<Option<Network>>,
 ) -> Infallible {
     let tokens = Arc::new(cache::Cache::default());
-    let budget = PodBudget::of(keeper.pod);
+    let budget = PodBudget::of(task.pod);
     let address = spec.address;
     let serve = |namespace, listener| {
         Endpoint::new(
@@ -52,7 +52,7 @@ pub async fn keep(
         .serve(listener)
     };
     sandbox::keep_listening(
-        keeper,
+        task,
         networks,
         "the metadata endpoint",
         move || listen(address),

@@ -102,7 +102,7 @@ pub(super) async fn keep(run: &Run<'_>) -> Infallible {
 
 async fn run_all_due(run: &Run<'_>) -> Result<()> {
     let all = all_due(run, &run.session.borrow());
-    let pod = run.vault.cri.observe(&run.keeper.pod.metadata.uid).await?;
+    let pod = run.vault.cri.observe(&run.task.pod.metadata.uid).await?;
     let mut done: Vec<&Command> = Vec::new();
     let mut outcome = Ok(());
     for due in all {
@@ -173,7 +173,7 @@ async fn carry_out(run: &Run<'_>, command: &Command, pod: &Observed) -> Result<(
     }
     match outcome {
         Ok(()) => tracing::info!(
-            pod = run.keeper.pod.full_name(),
+            pod = run.task.pod.full_name(),
             reason = "a secret has changed",
             "ran the file's command"
         ),
@@ -226,7 +226,7 @@ async fn signal(run: &Run<'_>, number: i32, to: Selector, containers: &[&str]) -
 /// Its output may hold secrets, so it is never looked at.
 async fn execute(run: &Run<'_>, container: &str, command: &[String]) -> Result<()> {
     ensure!(
-        run.keeper.config().vault.allow_commands,
+        run.task.config().vault.allow_commands,
         "vault.allowCommands has been switched off"
     );
     let code = run

@@ -61,7 +61,7 @@ impl<'a> Files<'a> {
     /// Waits until every template parses and calls only functions that exist. It needs no Vault.
     pub(super) async fn until_templates_parse(&mut self) {
         while let Err(error) = self.check_templates().await {
-            (self.run.keeper.report)(Progress::Trouble(format!("{error:#}")));
+            (self.run.task.report)(Progress::Trouble(format!("{error:#}")));
             let pause = match Failure::of(&error) {
                 Failure::OverLimit => AFTER_OVERRUN,
                 _ => WAITING_POD_RETRY,
@@ -91,7 +91,7 @@ impl<'a> Files<'a> {
             let token = run
                 .token_when(|session| {
                     let needs_render =
-                        !session.current || deliver::any_is_gone(run.keeper, run.setup);
+                        !session.current || deliver::any_is_gone(run.task, run.setup);
                     if needs_render {
                         Moment(0)
                     } else {
@@ -140,8 +140,7 @@ impl<'a> Files<'a> {
         let client = run.client()?;
         let stale = stale_calls(&run.session.borrow(), Moment::now());
         let fetched = self.fetch(&client, stale).await;
-        let is_current =
-            run.session.borrow().current && !deliver::any_is_gone(run.keeper, run.setup);
+        let is_current = run.session.borrow().current && !deliver::any_is_gone(run.task, run.setup);
         let rendered = if is_current {
             Ok(())
         } else {
@@ -262,7 +261,7 @@ impl<'a> Files<'a> {
 
     /// The value of `HOST_IP` or `POD_IP`.
     async fn address(&self, variable: &str) -> Result<String> {
-        let pod = self.run.keeper.pod;
+        let pod = self.run.task.pod;
         if variable == "HOST_IP" || pod.spec.host_network {
             let call = Box::pin(self.run.vault.cluster.node_address());
             return self.run.work.budget.call_api(call).await;
@@ -323,7 +322,7 @@ impl<'a> Files<'a> {
     }
 
     async fn run_renderer(&mut self, check_only: bool) -> Result<Output> {
-        let pod = self.run.keeper.pod;
+        let pod = self.run.task.pod;
         let job = Job {
             templates: self
                 .run
@@ -386,10 +385,10 @@ impl<'a> Files<'a> {
             }
             fetched = self.fetch(client, needed).await;
         };
-        Box::pin(deliver::until_volumes_exist(run.keeper, run.setup)).await?;
-        let needed = deliver::bytes_needed(run.keeper, run.setup, &output);
+        Box::pin(deliver::until_volumes_exist(run.task, run.setup)).await?;
+        let needed = deliver::bytes_needed(run.task, run.setup, &output);
         run.room_for_files.lock().resize(needed)?;
-        let written = deliver::files(run.keeper, run.setup, &output, &self.token);
+        let written = deliver::files(run.task, run.setup, &output, &self.token);
         if written.is_ok() || run.is_rendered() {
             commands::note_changes(run, &output)?;
         }

@@ -31,7 +31,7 @@ pub(super) async fn keep(run: &Run<'_>, settings: Listener) -> Infallible {
     let server = &Server {
         run,
         token_use: settings.token,
-        connection: PodConnection::new(run.keeper.pod, &run.setup.agent, run.view)
+        connection: PodConnection::new(run.task.pod, &run.setup.agent, run.view)
             .without_operators_certificate(),
         requests: Mutex::new(Bucket::with_rate(limits::METADATA_RATE)),
     };
@@ -40,7 +40,7 @@ pub(super) async fn keep(run: &Run<'_>, settings: Listener) -> Infallible {
     let serve =
         |_, listener| sandbox::serve_http(listener, budget, |request| server.answer(request));
     tokio::select! {
-        never = sandbox::keep_listening(run.keeper, run.work.network.clone(), "the agent's listener", listen, serve) => never,
+        never = sandbox::keep_listening(run.task, run.work.network.clone(), "the agent's listener", listen, serve) => never,
         never = budget.metered(cache::renew(run, || server.client())) => never,
     }
 }
@@ -56,7 +56,7 @@ impl<'a> Server<'a> {
     fn client(&self) -> Result<Client<'a>> {
         let run = self.run;
         run.vault.connections.client_with(
-            &run.keeper.config().vault,
+            &run.task.config().vault,
             &run.spec.target,
             &self.connection,
         )

@@ -20,7 +20,7 @@ pub(super) async fn credentials(run: &Run<'_>, client: &Client<'_>) -> Result<Va
         Method::ServiceAccount => {
             let request = || {
                 let cluster = &run.vault.cluster;
-                let call = cluster.token(run.keeper.pod, &spec.audience, JWT_SECONDS);
+                let call = cluster.token(run.task.pod, &spec.audience, JWT_SECONDS);
                 run.work.budget.call_api(Box::pin(call))
             };
             let jwt = Retry::new(WAITING_POD_RETRY).past_passing(request).await?;

@@ -39,7 +39,7 @@ use crate::model::sandbox::Network;
 use crate::model::text;
 use crate::model::time::Moment;
 use crate::providers::budget::{Hold, PodBudget};
-use crate::providers::keep::{Keeper, Progress, stored};
+use crate::providers::keep::{PodTask, Progress, stored};
 use crate::providers::starts::Inbox;
 
 /// A pod that has waited this long is told so, so that its events say why it waits.
@@ -63,7 +63,7 @@ enum Loop {
 /// One pod, and what its plan asks for.
 #[derive(Clone, Copy)]
 pub(super) struct Work<'a> {
-    pub keeper: Keeper<'a>,
+    pub task: PodTask<'a>,
     pub budget: &'a Arc<PodBudget>,
     pub stored: &'a Setup,
     /// The session's name in the pod's folder.
@@ -77,7 +77,7 @@ pub(super) struct Work<'a> {
 pub(super) struct Run<'a> {
     vault: &'a Shared,
     work: Work<'a>,
-    keeper: Keeper<'a>,
+    task: PodTask<'a>,
     /// The stored setup, completed with `view`.
     setup: &'a Setup,
     spec: &'a Secrets,
@@ -102,9 +102,9 @@ impl<'a> Run<'a> {
         view: &'a setup::Files,
         is_empty: bool,
     ) -> Self {
-        let keeper = work.keeper;
+        let task = work.task;
         let session: Option<Session> =
-            Box::pin(stored(keeper.folder, work.record, keeper.report)).await;
+            Box::pin(stored(task.folder, work.record, task.report)).await;
         let mut session = session.unwrap_or_default().for_setup(setup);
         if is_empty {
             session.rendered = false;
@@ -113,11 +113,11 @@ impl<'a> Run<'a> {
         let run = Self {
             vault,
             work,
-            keeper,
+            task,
             setup,
             spec: &setup.secrets,
             view,
-            connection: PodConnection::new(keeper.pod, &setup.agent, view),
+            connection: PodConnection::new(task.pod, &setup.agent, view),
             session: watch::Sender::new(session),
             room: Mutex::new(work.budget.secrets.hold()),
             room_for_files: Mutex::new(work.budget.files.hold()),
@@ -130,13 +130,13 @@ impl<'a> Run<'a> {
 
     pub(super) async fn keep(&self) -> Infallible {
         let budget = self.work.budget;
-        let written_before = volume::bytes_used(self.keeper.folder);
+        let written_before = volume::bytes_used(self.task.folder);
         self.room_for_files.lock().set(written_before);
         let mut files = Files::new(self);
         if !self.work.is_awaited && !self.is_rendered() {
             budget.metered(files.until_templates_parse()).await;
         }
-        (self.keeper.report)(Progress::Mounted);
+        (self.task.report)(Progress::Mounted);
         if self.is_rendered() {
             self.report();
         }
@@ -203,7 +203,7 @@ impl<'a> Run<'a> {
             }
             let result = match Box::pin(self.mounted().complete()).await {
                 Ok((_, new)) if new == *old => Ok(()),
-                Ok((_, new)) => match self.keeper.folder.save(mounted::RECORD, &new) {
+                Ok((_, new)) => match self.task.folder.save(mounted::RECORD, &new) {
                     Ok(()) => return,
                     failure => failure,
                 },
@@ -215,7 +215,7 @@ impl<'a> Run<'a> {
 
     fn client(&self) -> Result<Client<'a>> {
         let client = self.vault.connections.client_with(
-            &self.keeper.config().vault,
+            &self.task.config().vault,
             &self.spec.target,
             &self.connection,
         )?;
@@ -250,7 +250,7 @@ impl<'a> Run<'a> {
 
     fn save(&self) -> Result<()> {
         self.room.lock().set(self.bytes());
-        self.keeper
+        self.task
             .folder
             .save(self.work.record, &*self.session.borrow())
     }
@@ -288,9 +288,9 @@ impl<'a> Run<'a> {
         let trouble = self.troubles.lock().values().next().cloned();
         let expires = self.session.borrow().expires().filter(|_| !self.spec.once);
         match (self.is_rendered(), trouble) {
-            (true, None) => (self.keeper.report)(Progress::Ready(expires)),
-            (true, Some(why)) => (self.keeper.report)(Progress::Partly(expires, why)),
-            (false, Some(why)) => (self.keeper.report)(Progress::Trouble(why)),
+            (true, None) => (self.task.report)(Progress::Ready(expires)),
+            (true, Some(why)) => (self.task.report)(Progress::Partly(expires, why)),
+            (false, Some(why)) => (self.task.report)(Progress::Trouble(why)),
             (false, None) => {}
         }
     }
@@ -299,7 +299,7 @@ impl<'a> Run<'a> {
         tokio::time::sleep(REPORT_WAIT_AFTER).await;
         if !self.is_rendered() && self.troubles.lock().is_empty() {
             let address = &self.spec.target.address;
-            (self.keeper.report)(Progress::Trouble(format!(
+            (self.task.report)(Progress::Trouble(format!(
                 "Vault at {address} is slow to answer, or the templates to render"
             )));
         }
