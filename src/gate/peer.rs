@@ -16,6 +16,13 @@ const HEARTBEAT: Duration = Duration::from_millis(200);
 /// so that a pause of the whole machine is not taken for the other's.
 const MISSED_HEARTBEATS: u32 = 3;
 
+#[derive(Debug, PartialEq)]
+pub(super) enum Loss {
+    Ended,
+    /// It may be frozen, or only starved of processor time. If so, it may think the same of this process.
+    Silent,
+}
+
 /// The other process. It gets our heartbeat for as long as this lives.
 pub(super) struct Peer {
     heartbeats: OwnedReadHalf,
@@ -41,15 +48,16 @@ impl Peer {
     }
 
     /// Resolves when the other has died or frozen.
-    pub(super) async fn lost(&mut self) {
+    pub(super) async fn lost(&mut self) -> Loss {
         let mut missed = 0;
         while missed < MISSED_HEARTBEATS {
             match tokio::time::timeout(HEARTBEAT, self.heartbeats.read(&mut [0; 64])).await {
-                Ok(Ok(0) | Err(_)) => return,
+                Ok(Ok(0) | Err(_)) => return Loss::Ended,
                 Ok(Ok(_)) => missed = 0,
                 Err(_) => missed += 1,
             }
         }
+        Loss::Silent
     }
 }
 
@@ -74,14 +82,14 @@ mod tests {
         let other = Peer::new(theirs).unwrap();
         assert!(timeout(HEARTBEAT * 5, peer.lost()).await.is_err());
         drop(other);
-        assert!(timeout(HEARTBEAT * 50, peer.lost()).await.is_ok());
+        assert_eq!(timeout(HEARTBEAT * 50, peer.lost()).await, Ok(Loss::Ended));
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_silent_peer_is_lost_after_three_heartbeats() {
         let (ours, _frozen) = UnixStream::pair().unwrap();
         let began = Instant::now();
-        Peer::new(ours).unwrap().lost().await;
+        assert_eq!(Peer::new(ours).unwrap().lost().await, Loss::Silent);
         assert_eq!(began.elapsed().as_millis() / HEARTBEAT.as_millis(), 3);
     }
 }

@@ -22,9 +22,10 @@ use nix::sys::mman::{MlockAllFlags, mlockall};
 use tokio::net::UnixStream;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::aside::Registration;
-use super::peer::Peer;
+use super::peer::{Loss, Peer};
 use super::plugin::Gate;
 use super::settings::{Cache, Presence, in_background, within};
 use crate::clients::{self, nri};
@@ -125,6 +126,7 @@ struct Predecessor {
     peer: Peer,
     /// `None` if it had gone before the supervisor was up.
     pidfd: Option<PidFd>,
+    is_killed: CancellationToken,
 }
 
 impl Predecessor {
@@ -136,6 +138,7 @@ impl Predecessor {
         Ok(Self {
             peer: Peer::new(socket.into())?,
             pidfd,
+            is_killed: CancellationToken::new(),
         })
     }
 }
@@ -145,6 +148,7 @@ impl Drop for Predecessor {
         if let Some(pidfd) = &self.pidfd {
             pidfd.signal(libc::SIGKILL);
         }
+        self.is_killed.cancel();
     }
 }
 
@@ -157,24 +161,32 @@ async fn stand_by_and_take_over(mut old_gate: Predecessor, containerd: i32) -> R
     let nri_socket = PathBuf::from(recorded.as_deref().unwrap_or(USUAL_NRI_SOCKET));
     lock_in_memory();
 
-    old_gate.peer.lost().await;
+    let loss = old_gate.peer.lost().await;
     drop(standing_by);
+    let is_killed = old_gate.is_killed.clone();
+    let old_gate = (loss == Loss::Silent).then_some(old_gate);
+    // A silent gate may wake, kill this process and start another. A supervisor of ours would then be a third, and on a
+    // starved node that would repeat without end.
+    let supervise = async {
+        is_killed.cancelled().await;
+        keep_supervisor(&gate).await
+    };
     tokio::select! {
         biased;
         result = serve_by_dialling(&gate, old_gate, &nri_socket, containerd) => result,
-        never = keep_supervisor(&gate) => match never {},
+        never = supervise => match never {},
     }
 }
 
 /// Registers, and registers again whenever it is dropped. Returns only if another containerd answers.
+///
+/// A gate that has only stalled may yet answer a request in time. So `old_gate` lives until another guards the node.
 async fn serve_by_dialling(
     gate: &Gate,
-    old_gate: Predecessor,
+    mut old_gate: Option<Predecessor>,
     nri_socket: &std::path::Path,
     containerd: i32,
 ) -> Result<()> {
-    // A gate that has only stalled may yet answer a request in time. So it lives until another guards the node.
-    let mut old_gate = Some(old_gate);
     let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(500));
     let mut after_failure = Backoff::new(SURVIVAL_TIME, LONGEST_PAUSE);
     loop {

@@ -128,6 +128,23 @@ impl Daemon {
         Pid::from_raw(self.child.id().try_into().unwrap())
     }
 
+    /// Its worker, if one is running.
+    pub fn worker(&self) -> Option<Pid> {
+        let pid = self.status()["worker"]["pid"].as_i64()?;
+        Some(Pid::from_raw(pid.try_into().unwrap()))
+    }
+
+    /// The core, and its worker if it has one.
+    pub fn processes(&self) -> Vec<Pid> {
+        [self.pid()].into_iter().chain(self.worker()).collect()
+    }
+
+    /// The memory of those that is not pages of a file, in MB.
+    pub fn private_memory(&self) -> f64 {
+        let processes = self.processes().into_iter();
+        processes.map(|pid| resident(pid).private).sum()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill(self.pid(), signal).unwrap();
     }
@@ -297,11 +314,16 @@ impl Gate {
         Self::holder("gate.lock")
     }
 
+    /// The process that stands by, if there is one.
+    pub fn supervisor(&self) -> Option<Pid> {
+        Self::holder("gate-supervisor.lock")
+    }
+
     /// Waits for a gate with a supervisor, and gives both.
     #[track_caller]
     pub fn pair(&self) -> [Pid; 2] {
         until("a gate and its supervisor, and nothing else", || {
-            let pair = [self.serving()?, Self::holder("gate-supervisor.lock")?];
+            let pair = [self.serving()?, self.supervisor()?];
             let processes = Self::processes();
             (pair[0] != pair[1]
                 && processes.len() == 2

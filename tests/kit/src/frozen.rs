@@ -24,7 +24,7 @@ impl Frozen {
             "start it with process_group(0)"
         );
         let name = status_field(pid, "Name:");
-        let speaks_nri = name.contains("bookend") || name == "containerd";
+        let speaks_nri = ["bookend", "99-bookend-gate", "containerd"].contains(&name.as_str());
         let frozen = Self {
             pid,
             _disturbance: speaks_nri.then(Disturbance::loses_nri),

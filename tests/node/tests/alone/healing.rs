@@ -324,3 +324,25 @@ fn a_required_gate_holds_all_but_tolerating_pods_and_undo_lifts_it_first() {
     fs::remove_file(file).unwrap();
     fs::write(CONTAINERD_CONFIG, original).unwrap();
 }
+
+/// On a starved node each of the two can take the other for frozen.
+#[test]
+fn a_gate_and_a_supervisor_that_stall_in_turn_stay_two() {
+    let gate = Gate::install();
+    let [serving, supervisor] = gate.pair();
+    let no_registration = Frozen::new(Service("containerd").pid().unwrap());
+    let stalled_gate = Frozen::new(serving);
+    until_true("the supervisor to take over", || {
+        gate.supervisor() != Some(supervisor)
+    });
+    pause(1.0);
+    let _stalled_supervisor = Frozen::new(supervisor);
+    drop(stalled_gate);
+    until_true("the gate to end that supervisor", || {
+        !Gate::processes().contains(&supervisor)
+    });
+    pause(2.0);
+    assert_eq!(Gate::processes().len(), 2);
+    drop(no_registration);
+    assert_eq!(gate.pair()[0], serving);
+}
