@@ -253,6 +253,7 @@ fn g_under_gvisor_files_are_served_and_only_safe_sidecars_are_stopped() {
     if guest::has_selinux() {
         return println!("not run: gVisor does not support SELinux");
     }
+    guest::keep_pods_controllers_on();
     let team = team("gvisor");
     let sandboxed = |template: Template| under_handler("runsc", template);
 
@@ -277,8 +278,9 @@ fn g_under_gvisor_files_are_served_and_only_safe_sidecars_are_stopped() {
     until_true("the other to be reported", || {
         bookend("status").contains("left running")
     });
-    unknown.assert_undisturbed("side");
+    sh("systemctl daemon-reload");
     holds::under_a_sandboxed_runtime_the_main_is_refused(&team, "runsc");
+    unknown.assert_undisturbed("side");
 }
 
 #[test]

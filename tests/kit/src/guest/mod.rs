@@ -43,6 +43,16 @@ case "$*" in *" kill --all "*) /usr/bin/runsc "$@"; exit 0 ;; esac
 exec /usr/bin/runsc --network=host --ignore-cgroups "$@"
 "#;
 
+/// Call this before a pod runs under `runsc`.
+///
+/// A runtime's scope is what makes systemd keep the `cpuset` controller on for a pod's slice and its siblings, and `RUNSC`
+/// makes none. Once systemd has turned it off, kubelet takes those pods' cgroups for gone, and kills them all.
+pub fn keep_pods_controllers_on() {
+    sh(
+        "systemd-run --unit=keep-controllers --slice=kubepods-besteffort.slice --property=Delegate=yes sleep infinity",
+    );
+}
+
 pub fn has_selinux() -> bool {
     std::env::var(SECURITY_MODULE).unwrap() == "selinux"
 }
@@ -52,6 +62,9 @@ pub fn containerd_config() -> String {
     format!(
         r#"version = 2
 oom_score = -999
+[timeouts]
+  # Under emulation, one call of runsc can take longer than the usual 2 s.
+  "io.containerd.timeout.task.state" = "30s"
 [plugins."io.containerd.grpc.v1.cri"]
   sandbox_image = "{}"
   enable_selinux = {}
