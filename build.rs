@@ -24,7 +24,7 @@ const WITH_SECRETS: [&str; 17] = [
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    println!("cargo::rustc-check-cfg=cfg(node)");
+    println!("cargo::rustc-check-cfg=cfg(node, tokio_unstable)");
     if std::env::var("CARGO_CFG_TARGET_OS")? != "linux" {
         return Ok(());
     }

@@ -10,6 +10,8 @@ tests:
       - {series: 'bookend_refused_total{namespace="a",provider="sidecars",reason="waiting"}', values: 0+4x40}
       - {series: 'bookend_start_waits_total{namespace="a",outcome="failed"}', values: _x30 1x10}
       - {series: bookend_gate_dead, values: 0x10 1x5 0x5 1x20}
+      - {series: bookend_worker_failing, values: 0x10 1x3 0x26}
+      - {series: bookend_worker_failures_total, values: 0x10 1x15 2+2x14}
       - {series: bookend_node_setup_failed, values: 0x10 1x5 0x5 1x20}
       - {series: bookend_registration_would_fail, values: 0x10 1x5 0x5 1x20}
       - {series: bookend_config_valid, values: 1x10 0x5 1x5 0x20}
@@ -18,4 +20,4 @@ tests:
       - {eval_time: 20m, expr: 'count(ALERTS{alertstate="firing"})', exp_samples: []}
       - eval_time: 40m
         expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
-        exp_samples: [{labels: "{}", value: 10}]
+        exp_samples: [{labels: "{}", value: 11}]

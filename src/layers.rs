@@ -1,5 +1,6 @@
-//! Checks that imports go only downward, and that only `providers` names a provider.
+//! Checks that imports go only downward and never across the wall, and that only `providers` names a provider.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -79,6 +80,96 @@ fn every_folder_has_a_layer() {
     }
 }
 
+/// What the worker's code may not name. It would fail there anyway, since the worker has no files and no credentials.
+const ONLY_FOR_CORE: &str =
+    r"\bcrate::host(::[^m]|;)|\bclients::(cluster|cri|nri)\b|::root\b|\bstd::fs\b|\bPodTask\b";
+/// What reads a tenant's or a server's bytes.
+const ONLY_FOR_WORKER: &str =
+    r"::worker::|\b(config_map|hcl|reqwest)::|\btemplate::(render|check|lint)\b";
+
+fn code_of(file: &Path) -> String {
+    let source = fs::read_to_string(file).unwrap();
+    source.split("#[cfg(test)]").next().unwrap().into()
+}
+
+#[test]
+fn each_side_of_the_wall_keeps_to_its_own_code() {
+    let mut checked = [0, 0];
+    for file in sources(&source_root().join("providers")) {
+        let path = file.strip_prefix(source_root()).unwrap().with_extension("");
+        let is_in = |side: &str| path.iter().any(|part| part == side);
+        let (count, barred) = match (is_in("root"), is_in("worker")) {
+            _ if path.ends_with("intruder") => continue,
+            (true, _) => (&mut checked[0], ONLY_FOR_WORKER),
+            (_, true) => (&mut checked[1], ONLY_FOR_CORE),
+            _ => continue,
+        };
+        *count += 1;
+        let code = code_of(&file);
+        let found = Regex::new(barred).unwrap().find(&code);
+        assert_eq!(
+            found.map(|found| found.as_str()),
+            None,
+            "in {}",
+            file.display()
+        );
+    }
+    assert!(checked.iter().all(|count| *count > 10), "{checked:?}");
+}
+
+/// The modules of a folder, each with the others there that it imports.
+fn imports_within(folder: &str) -> BTreeMap<String, BTreeSet<String>> {
+    let root = source_root().join(folder);
+    let mut imports = BTreeMap::<_, BTreeSet<_>>::new();
+    for file in sources(&root) {
+        let path = file.strip_prefix(&root).unwrap().with_extension("");
+        let module = path.iter().next().unwrap().to_str().unwrap().to_owned();
+        if module == "mod" || path.iter().any(|part| part == "tests") {
+            continue;
+        }
+        let depth = path.iter().filter(|part| *part != "mod").count();
+        let ways = format!(
+            "crate::{}::|use {}",
+            folder.replace('/', "::"),
+            "super::".repeat(depth)
+        );
+        let import = Regex::new(&format!(r"(?:{ways})(\w+|\{{[^}}]*)")).unwrap();
+        let code = code_of(&file);
+        let lists = import.captures_iter(&code).map(|found| found[1].to_owned());
+        let names = lists.flat_map(|list| {
+            Vec::from_iter(list.split(['{', ',']).map(|name| name.trim().to_owned()))
+        });
+        let others = names.filter(|name| *name != module).collect::<Vec<_>>();
+        imports.entry(module).or_default().extend(others);
+    }
+    imports
+}
+
+#[test]
+fn vaults_modules_import_each_other_in_no_circle() {
+    for folder in [
+        "providers/vault",
+        "providers/vault/root",
+        "providers/vault/worker",
+    ] {
+        let mut left = imports_within(folder);
+        assert!(
+            left.values().flatten().any(|name| left.contains_key(name)),
+            "{folder}"
+        );
+        let imports_none_of = |left: &BTreeMap<String, BTreeSet<String>>| {
+            let mut modules = left.iter();
+            let found =
+                modules.find(|(_, names)| names.iter().all(|name| !left.contains_key(name)));
+            found.map(|(module, _)| module.clone())
+        };
+        while let Some(module) = imports_none_of(&left) {
+            left.remove(&module);
+        }
+        assert!(left.is_empty(), "in {folder}: {left:#?}");
+    }
+}
+
 #[test]
 fn the_things_that_run_name_no_provider() {
     let provider = Regex::new(r"\b(aws|azure|vault)\b").unwrap();
@@ -86,7 +177,12 @@ fn the_things_that_run_name_no_provider() {
         // The first of these reads a stored format, which has the names in it.
         let files = sources(&source_root().join(folder))
             .into_iter()
-            .filter(|file| !file.ends_with("policy_v1.rs") && !file.ends_with("tests.rs"));
+            .filter(|file| !file.ends_with("policy_v1.rs") && !file.ends_with("tests.rs"))
+            .filter(|file| {
+                !file
+                    .parent()
+                    .is_some_and(|folder| folder.ends_with("simulation"))
+            });
         for file in files {
             let source = fs::read_to_string(&file).unwrap();
             let code = source.split("#[cfg(test)]").next().unwrap();

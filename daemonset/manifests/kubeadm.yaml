@@ -182,10 +182,12 @@ spec:
               add:
                 - CHOWN # to give token files to the pod's user
                 - DAC_OVERRIDE # to trace a sidecar while it stops
-                - KILL # to signal a sidecar's processes
+                - KILL # to signal a sidecar's processes; run the worker as nobody and with no files, and end it
                 - NET_ADMIN # to redirect pods' metadata calls
+                - SETGID # to run the worker as nobody and with no files, and end it
+                - SETUID # to run the worker as nobody and with no files, and end it
                 - SYS_ADMIN # to write termination messages, run hooks and probes, and ask runc for its version; listen inside pods
-                - SYS_CHROOT # to write termination messages, run hooks and probes, and ask runc for its version; listen inside pods
+                - SYS_CHROOT # to write termination messages, run hooks and probes, and ask runc for its version; listen inside pods; run the worker as nobody and with no files, and end it
                 - SYS_PTRACE # to trace a sidecar while it stops; write termination messages, run hooks and probes, and ask runc for its version; listen inside pods
           volumeMounts:
             - {name: config, mountPath: /etc/bookend, readOnly: true}

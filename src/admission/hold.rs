@@ -6,12 +6,12 @@ use std::time::Duration;
 use super::policy::Need;
 use crate::model::time::Moment;
 pub(crate) use crate::sidecars::start::NAME;
-use crate::sidecars::start::progress::{self, Progress};
+use crate::sidecars::start::progress::{self, Readiness};
 use crate::sidecars::start::support::Support;
 
 /// Where one pod is with its wait.
 #[derive(Default)]
-pub(crate) enum Start {
+pub(crate) enum WaitState {
     /// The pod's task has not looked yet.
     #[default]
     Unplanned,
@@ -27,7 +27,7 @@ pub(crate) enum Start {
 
 pub(crate) struct Waiting {
     pub mains: Vec<String>,
-    pub progress: Progress,
+    pub progress: Readiness,
     pub timeout: Duration,
     /// Where the hook is safe, or why it is nowhere for this pod.
     pub hook: Result<Arc<Support>, String>,
@@ -35,7 +35,7 @@ pub(crate) struct Waiting {
 
 /// What has become of kubelet's attempts at one run of a container.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Attempts {
+pub(crate) struct HoldAttempts {
     pub restart_count: u32,
     pub was_given_hook: bool,
     /// The time-out of a main that is held by refusals counts from here.
@@ -64,11 +64,11 @@ pub(crate) struct Subject<'a> {
     pub name: &'a str,
     pub runtime_handler: &'a str,
     pub need: Need,
-    pub attempts: &'a Attempts,
+    pub attempts: &'a HoldAttempts,
     pub now: Moment,
 }
 
-impl Start {
+impl WaitState {
     /// The main containers that may not run yet.
     pub(crate) fn held(&self) -> &[String] {
         match self {
@@ -92,9 +92,9 @@ impl Waiting {
     fn hold(&self, subject: &Subject<'_>) -> Hold {
         let timeout = self.timeout;
         let reason = match &self.progress {
-            Progress::Ready => return Hold::No,
-            Progress::Failed(why) => return Hold::Fail(progress::not_started(why)),
-            Progress::Waiting(reason) => reason,
+            Readiness::Ready => return Hold::No,
+            Readiness::Failed(why) => return Hold::Fail(progress::not_started(why)),
+            Readiness::Waiting(reason) => reason,
         };
         let Some(why_not_hook) = self.bars_hook(subject) else {
             let reason = reason.clone();
@@ -125,9 +125,9 @@ impl Waiting {
 mod tests {
     use super::*;
 
-    fn waiting(progress: Progress) -> Start {
+    fn waiting(progress: Readiness) -> WaitState {
         let handlers = [("".into(), Ok(())), ("old".into(), Err("it is old".into()))];
-        Start::Waiting(Waiting {
+        WaitState::Waiting(Waiting {
             mains: vec!["main".into()],
             progress,
             timeout: Duration::from_secs(5),
@@ -135,7 +135,7 @@ mod tests {
         })
     }
 
-    fn hold(start: &Start, name: &str, runtime_handler: &str, attempts: &Attempts) -> Hold {
+    fn hold(start: &WaitState, name: &str, runtime_handler: &str, attempts: &HoldAttempts) -> Hold {
         start.hold(&Subject {
             name,
             runtime_handler,
@@ -147,15 +147,15 @@ mod tests {
 
     #[test]
     fn a_main_gets_the_hook_where_that_is_safe_and_is_otherwise_refused_until_its_timeout() {
-        let start = waiting(Progress::Waiting("db is not ready".into()));
-        let first = Attempts::default();
-        let after_hook = Attempts {
+        let start = waiting(Readiness::Waiting("db is not ready".into()));
+        let first = HoldAttempts::default();
+        let after_hook = HoldAttempts {
             was_given_hook: true,
-            ..Attempts::default()
+            ..HoldAttempts::default()
         };
-        let refused_at = |moment| Attempts {
+        let refused_at = |moment| HoldAttempts {
             first_refusal: Some(Moment(moment)),
-            ..Attempts::default()
+            ..HoldAttempts::default()
         };
         for (name, handler, attempts, want) in [
             ("db", "", &first, "No"),
@@ -178,8 +178,8 @@ mod tests {
 
     #[test]
     fn a_main_fails_at_once_when_the_wait_has_failed() {
-        let start = waiting(Progress::Failed("db has exited".into()));
+        let start = waiting(Readiness::Failed("db has exited".into()));
         let want = Hold::Fail("Not started by Bookend: db has exited".into());
-        assert_eq!(hold(&start, "main", "", &Attempts::default()), want);
+        assert_eq!(hold(&start, "main", "", &HoldAttempts::default()), want);
     }
 }

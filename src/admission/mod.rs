@@ -19,7 +19,7 @@ use crate::model::config::Mode;
 use crate::model::pod::Pod;
 use crate::model::time::Moment;
 use crate::providers::plan::Injection;
-use crate::providers::starts::Question;
+use crate::providers::questions::Question;
 
 /// How long a pod outside the `failClosed` namespaces waits for a ServiceAccount that is slow to be read.
 const ACCOUNT_WAIT: Duration = Duration::from_secs(10);
@@ -60,28 +60,28 @@ pub(crate) enum Verdict<'a> {
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Admission<'a> {
-    pub injections: Vec<Supply<'a>>,
+    pub injections: Vec<Injected<'a>>,
     /// What `enforce` would have done, in `observe` mode.
-    pub would_inject: Vec<Supply<'a>>,
+    pub would_inject: Vec<Injected<'a>>,
     pub would_refuse: Vec<Refusal<'a>>,
     /// The providers that give this container nothing.
-    pub passed_over: Vec<Remark<'a>>,
+    pub passed_over: Vec<Skipped<'a>>,
     /// The providers that it starts without, because its ServiceAccount has not been read.
-    pub unchecked: Vec<Remark<'a>>,
+    pub unchecked: Vec<Skipped<'a>>,
     /// How its program is kept from running before the sidecars are ready.
     pub hold: Hold,
 }
 
 /// What one provider gives the container.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Supply<'a> {
+pub(crate) struct Injected<'a> {
     pub provider: &'a str,
     pub injection: &'a Injection,
     pub reason: &'a str,
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) struct Remark<'a> {
+pub(crate) struct Skipped<'a> {
     pub provider: &'a str,
     pub reason: &'a str,
 }
@@ -138,10 +138,10 @@ pub(crate) fn admit<'a>(request: &Request<'a>, providers: &[ProviderState<'a>]) 
     for state in providers {
         let provider = state.name;
         // A plan that is stored is carried out, whatever the mode has become since.
-        let only_observes = request.mode == Mode::Observe && !state.preparation.is_stored;
+        let only_observes = request.mode == Mode::Observe && state.preparation.keeping().is_none();
         let (cause, reason) = match state.preparation.step(request, state.need) {
             Step::Nothing(reason) => {
-                admission.passed_over.push(Remark { provider, reason });
+                admission.passed_over.push(Skipped { provider, reason });
                 continue;
             }
             Step::Inject { injection, reason } => {
@@ -150,7 +150,7 @@ pub(crate) fn admit<'a>(request: &Request<'a>, providers: &[ProviderState<'a>]) 
                 } else {
                     &mut admission.injections
                 };
-                list.push(Supply {
+                list.push(Injected {
                     provider,
                     injection,
                     reason,
@@ -165,8 +165,8 @@ pub(crate) fn admit<'a>(request: &Request<'a>, providers: &[ProviderState<'a>]) 
         };
         // A read that is only slow is no reason to start yet, since the account may have a role.
         let has_waited_enough = cause == Cause::Failing || request.waited >= ACCOUNT_WAIT;
-        if state.need == Need::Maybe && state.preparation.plan.is_none() && has_waited_enough {
-            admission.unchecked.push(Remark { provider, reason });
+        if state.need == Need::Maybe && state.preparation.plan().is_none() && has_waited_enough {
+            admission.unchecked.push(Skipped { provider, reason });
             continue;
         }
         let list = if only_observes {

@@ -3,8 +3,8 @@ use crate::model::pod::tests::from_yaml;
 use crate::providers::keep::Progress;
 use crate::providers::plan::{Grant, Plan};
 
-/// A stored plan for the containers `app` and `init`, of which the second needs only the mounts.
-fn granted(progress: impl IntoIterator<Item = Progress>) -> Preparation {
+/// For the containers `app` and `init`, of which the second needs only the mounts.
+fn grant() -> Plan {
     let injection = |early| Injection {
         early,
         ..Injection::default()
@@ -17,10 +17,16 @@ fn granted(progress: impl IntoIterator<Item = Progress>) -> Preparation {
         containers: containers.into(),
         ..Grant::default()
     };
-    let mut preparation = Preparation {
-        is_stored: true,
-        ..planned(Plan::Grant(grant.into()))
-    };
+    Plan::Grant(grant.into())
+}
+
+fn granted(progress: impl IntoIterator<Item = Progress>) -> Preparation {
+    stored(false, progress)
+}
+
+fn stored(needs_endpoint: bool, progress: impl IntoIterator<Item = Progress>) -> Preparation {
+    let mut preparation = Preparation::default();
+    preparation.make_final(grant().into(), needs_endpoint);
     progress
         .into_iter()
         .for_each(|progress| preparation.advance(progress));
@@ -28,10 +34,7 @@ fn granted(progress: impl IntoIterator<Item = Progress>) -> Preparation {
 }
 
 fn planned(plan: Plan) -> Preparation {
-    Preparation {
-        plan: Some(plan.into()),
-        ..Preparation::default()
-    }
+    Preparation::provisional(plan.into(), Mode::Enforce)
 }
 
 fn request(container: &str) -> Request<'_> {
@@ -67,9 +70,11 @@ fn a_container_starts_only_with_what_it_needs() {
     let trouble = || Progress::Trouble("down".into());
     let good_until = |end| Progress::Ready(Some(Moment(end)));
     let partly = Progress::Partly(Some(Moment(200)), "one is gone".into());
-    let with_endpoint = |sandbox: &str, result| Preparation {
-        needs_endpoint: true,
-        ..granted([good_until(200), Progress::Endpoint(sandbox.into(), result)])
+    let with_endpoint = |sandbox: &str, result| {
+        stored(
+            true,
+            [good_until(200), Progress::Endpoint(sandbox.into(), result)],
+        )
     };
     for (preparation, want_for_init_app_and_skipped) in [
         (Preparation::default(), "not_ready not_ready not_ready"),
@@ -93,7 +98,7 @@ fn a_container_starts_only_with_what_it_needs() {
         (granted([good_until(50), partly]), "inject inject nothing"),
         (
             granted([good_until(50), trouble()]),
-            "failing failing nothing",
+            "inject failing nothing",
         ),
         (
             with_endpoint("old", Ok(())),
@@ -113,10 +118,7 @@ fn a_container_starts_only_with_what_it_needs() {
 
 #[test]
 fn observe_changes_nothing_except_for_a_pod_that_is_served_already() {
-    let unstored = || Preparation {
-        is_stored: false,
-        ..granted([])
-    };
+    let unstored = || planned(grant());
     for (mode, preparation, want) in [
         (Mode::Observe, unstored(), "would_inject"),
         (Mode::Enforce, unstored(), "not_ready"),
@@ -215,10 +217,7 @@ fn containers_keep_their_order() {
 
 #[test]
 fn a_refusal_that_was_only_observed_owes_nothing() {
-    let refused = |is_observed| Preparation {
-        is_observed,
-        ..planned(Plan::Refuse("no".into()))
-    };
-    assert!(refused(false).owes("app"));
-    assert!(!refused(true).owes("app"));
+    let refused = |mode| Preparation::provisional(Plan::Refuse("no".into()).into(), mode);
+    assert!(refused(Mode::Enforce).owes("app"));
+    assert!(!refused(Mode::Observe).owes("app"));
 }

@@ -11,9 +11,8 @@ pub(super) struct Arguments {
     /// Check every node through the API server. --kubeconfig is then yours, and kubectl's by default
     #[arg(long, required = cfg!(not(node)))]
     all_nodes: bool,
-    /// With --all-nodes
-    #[arg(short, long, value_name = "FORMAT", requires = "all_nodes")]
-    output: Option<Format>,
+    #[arg(short, long, value_name = "FORMAT", default_value = "text")]
+    output: Format,
     #[cfg(node)]
     #[command(flatten)]
     node: super::node::NodeArguments,
@@ -29,21 +28,21 @@ pub(super) struct Arguments {
 pub(super) async fn run(arguments: &Arguments) -> Result<bool> {
     #[cfg(node)]
     if !arguments.all_nodes {
-        return on_this_node(&arguments.node).await;
+        return on_this_node(&arguments.node, arguments.output).await;
     }
     #[cfg(node)]
     let kubeconfig = arguments.node.kubeconfig.clone();
     #[cfg(not(node))]
     let kubeconfig = arguments.kubeconfig.clone();
-    let format = arguments.output.unwrap_or_default();
     arguments
         .cluster
-        .ask_all_nodes(kubeconfig, Question::Doctor, format)
+        .ask_all_nodes(kubeconfig, Question::Doctor, arguments.output)
         .await
 }
 
 #[cfg(node)]
-async fn on_this_node(arguments: &super::node::NodeArguments) -> Result<bool> {
+async fn on_this_node(arguments: &super::node::NodeArguments, format: Format) -> Result<bool> {
+    use crate::model::checkup::{CheckResult, Grade};
     use crate::tools::doctor::{Node, examine, warning};
 
     let node = Node {
@@ -54,17 +53,28 @@ async fn on_this_node(arguments: &super::node::NodeArguments) -> Result<bool> {
         cri_socket: &arguments.sockets.cri_socket,
         state_dir: &arguments.state.state_dir,
     };
-    let mut all_passed = true;
-    let print = |name: &str, result: Result<String>| match result {
-        Ok(found) => println!("ok    {name}: {found}"),
-        Err(error) => {
-            println!("FAIL  {name}: {error:#}");
-            all_passed = false;
+    let mut report = Vec::new();
+    let mut note = |check: &str, result, detail| {
+        let found = CheckResult {
+            check: check.into(),
+            result,
+            detail,
+        };
+        if format == Format::Text {
+            println!("{found}");
         }
+        report.push(found);
     };
-    examine(&node, print).await?;
+    examine(&node, |check, result| match result {
+        Ok(found) => note(check, Grade::Ok, found),
+        Err(error) => note(check, Grade::Fail, format!("{error:#}")),
+    })
+    .await?;
     if let Some(warning) = warning(&node).await {
-        println!("WARN  version: {warning}");
+        note("version", Grade::Warn, warning);
     }
-    Ok(all_passed)
+    if format == Format::Json {
+        println!("{}", serde_json::to_string_pretty(&report)?);
+    }
+    Ok(report.iter().all(|found| found.result != Grade::Fail))
 }

@@ -16,6 +16,8 @@ mod run;
 mod setup;
 mod status;
 mod why;
+#[cfg(node)]
+mod worker;
 
 use std::io::{BufWriter, ErrorKind, Write};
 use std::path::PathBuf;

@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 
-use super::{helper, run, setup};
+use super::{helper, run, setup, worker};
 use crate::clients::cluster::{Cluster, Location};
 use crate::model::text;
-use crate::providers::vault;
+use crate::providers::{vault, wall};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -25,6 +25,8 @@ pub(super) enum Command {
     },
     #[command(name = vault::renderer::SUBCOMMAND, hide = true)]
     Render,
+    #[command(name = wall::root::SUBCOMMAND, hide = true)]
+    Worker,
     #[command(flatten)]
     Helper(helper::Command),
 }
@@ -36,6 +38,7 @@ impl Command {
             Self::NodeSetup(arguments) => setup::run(*arguments)?,
             Self::Helper(command) => return command.run(),
             Self::Sleep { times } => std::thread::sleep(times.iter().sum()),
+            Self::Worker => worker::run()?,
             Self::Render => std::process::exit(vault::renderer::child()?),
         }
         Ok(true)

@@ -12,6 +12,9 @@ use super::node::NodeArguments;
 use crate::daemon;
 use crate::host::config_file;
 use crate::host::gate_folder::GateFolder;
+use crate::providers::wall::root::Launch;
+
+const THREADS: usize = 4;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -47,13 +50,12 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         metrics_address: arguments.metrics_address,
         probe_socket: arguments.probe_socket,
     };
-    // Two workers, however large the node: the work is light, and each thread costs memory. NRI has its own.
+    // The work is light, so a large node needs no more threads than this. NRI has its own.
     let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(2)
-        .max_blocking_threads(16)
+        .worker_threads(THREADS)
         .enable_all()
         .build()?;
-    let result = runtime.block_on(daemon::run(options, config, cluster));
+    let result = runtime.block_on(daemon::run_with(options, config, cluster, Launch::Process));
     runtime.shutdown_timeout(Duration::from_secs(1));
     result
 }

@@ -31,11 +31,22 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
 
 /// `identity` is PEM text that holds a client certificate and its key.
 pub fn config(trust: &Trust<'_>, identity: Option<&[u8]>) -> Result<ClientConfig> {
+    config_with(trust, identity, &read)
+}
+
+/// Gives a file's content. The worker has no files of its own.
+pub(crate) type Read<'a> = &'a dyn Fn(&Path) -> Result<Vec<u8>>;
+
+pub(crate) fn config_with(
+    trust: &Trust<'_>,
+    identity: Option<&[u8]>,
+    read: Read<'_>,
+) -> Result<ClientConfig> {
     let builder =
         ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     let builder = builder
         .dangerous()
-        .with_custom_certificate_verifier(Arc::new(verifier(trust)?));
+        .with_custom_certificate_verifier(Arc::new(verifier(trust, read)?));
     let Some(pem) = identity else {
         return Ok(builder.with_no_client_auth());
     };
@@ -51,8 +62,8 @@ fn provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
 
-fn verifier(trust: &Trust<'_>) -> Result<Verifier> {
-    Verifier::new(authorities(trust)?)
+fn verifier(trust: &Trust<'_>, read: Read<'_>) -> Result<Verifier> {
+    Verifier::new(authorities(trust, read)?)
 }
 
 /// Believes only the servers that these certificates vouch for. They are in DER form.
@@ -74,7 +85,7 @@ struct Authorities {
 }
 
 /// `None` where any server is believed.
-fn authorities(trust: &Trust<'_>) -> Result<Option<Authorities>> {
+fn authorities(trust: &Trust<'_>, read: Read<'_>) -> Result<Option<Authorities>> {
     let listed = match trust {
         Trust::Anyone => return Ok(None),
         Trust::Only(pem) => certificates(pem).context("in the certificate authority")?,
@@ -115,6 +126,15 @@ impl Reloading {
     pub fn get(
         &self,
         files: &[&Option<PathBuf>],
+        build: impl FnOnce() -> Result<reqwest::ClientBuilder>,
+    ) -> Result<reqwest::Client> {
+        self.get_with(files, &read, build)
+    }
+
+    pub(crate) fn get_with(
+        &self,
+        files: &[&Option<PathBuf>],
+        read: Read<'_>,
         build: impl FnOnce() -> Result<reqwest::ClientBuilder>,
     ) -> Result<reqwest::Client> {
         let contents = files
@@ -275,7 +295,7 @@ mod tests {
 
     #[test]
     fn a_ca_file_alone_brings_no_public_authority() {
-        let count = |trust| authorities(&trust).unwrap().unwrap().roots.len();
+        let count = |trust| authorities(&trust, &read).unwrap().unwrap().roots.len();
         assert_eq!(count(Trust::Only(SELF_SIGNED)), 1);
         assert!(count(Trust::Public(None)) > 100);
     }
@@ -285,7 +305,7 @@ mod tests {
         let verify = |trust, name: &str, at| {
             let certificate = certificates(SELF_SIGNED).unwrap().remove(0);
             let now = UnixTime::since_unix_epoch(Duration::from_secs(at));
-            verifier(&trust)
+            verifier(&trust, &read)
                 .unwrap()
                 .verify_server_cert(&certificate, &[], &name.try_into().unwrap(), &[], now)
                 .is_ok()

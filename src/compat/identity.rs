@@ -35,8 +35,8 @@ pub struct Grant {
     pub containers: BTreeMap<String, Injection>,
     pub passed_over: BTreeMap<String, String>,
     pub token: Option<TokenFile>,
-    pub metadata: Option<azure::endpoint::Settings>,
-    pub vault: Option<Box<vault::plan::Secrets>>,
+    pub metadata: Option<azure::plan::EndpointSettings>,
+    pub vault: Option<Box<vault::secrets::Secrets>>,
     pub notes: Vec<String>,
 }
 
@@ -97,5 +97,7 @@ fn released(plan: plan::Plan) -> Plan {
 }
 
 pub fn vault_plan(pod: &Pod, config: &config::Vault) -> Result<Plan, String> {
-    vault::plan::plan(pod, config, &[]).map(released)
+    vault::plan::plan(pod, config, &[])
+        .map(released)
+        .map_err(|mistake| mistake.why)
 }

@@ -8,6 +8,7 @@ use crate::clients::cri::Cri;
 use crate::clients::nri::{Container, Sandbox};
 use crate::host::gate_folder::GateFolder;
 use crate::model::bucket::{Bucket, Rate};
+use crate::providers::keep::Retry;
 use crate::sidecars::process::Process;
 
 impl Bucket {
@@ -43,6 +44,15 @@ impl Policy {
         Provider::ALL
             .into_iter()
             .find(|provider| provider.name() == name)
+    }
+}
+
+impl Retry {
+    pub async fn past_passing<T, F: Future<Output = anyhow::Result<T>>>(
+        &mut self,
+        call: impl Fn() -> F,
+    ) -> anyhow::Result<T> {
+        self.within_grace(call).await
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod explain;
 mod identity;
+mod keepers;
 mod methods;
 pub(crate) mod paths;
 #[cfg(test)]
@@ -14,6 +15,7 @@ mod status;
 pub(crate) mod daemon {
     pub use crate::clients::cri::check_socket as check_cri_socket;
     pub use crate::clients::nri::NRI_REMEDY;
+    pub use crate::compat::keepers::run;
     pub use crate::model::status::STATUS_SOCKET;
 
     pub mod status {

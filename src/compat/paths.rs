@@ -87,15 +87,16 @@ pub mod limits {
 }
 
 pub mod metadata {
+    pub use crate::compat::keepers::keep_endpoint as keep;
     pub use crate::model::sandbox::Network;
-    pub use crate::providers::azure::endpoint::{Settings as Spec, keep};
+    pub use crate::providers::azure::plan::EndpointSettings as Spec;
 
     pub mod entra {
-        pub use crate::providers::azure::endpoint::entra::{Entra, Failure, Issued};
+        pub use crate::providers::azure::worker::entra::{Entra, Failure, Issued};
     }
 
     pub mod route {
-        pub use crate::providers::azure::endpoint::route::{Route, route};
+        pub use crate::providers::azure::worker::route::{Route, route};
     }
 }
 
@@ -145,23 +146,24 @@ pub mod vault {
     }
 
     pub mod client {
-        pub use crate::providers::vault::client::{Client, parse};
-        pub use crate::providers::vault::connections::Connections;
-        pub use crate::providers::vault::failure::{Denied, denial, without_details};
+        pub use crate::providers::vault::worker::client::{Client, parse};
+        pub use crate::providers::vault::worker::connections::Connections;
+        pub use crate::providers::vault::worker::failure::{Denied, denial, without_details};
     }
 
     pub mod keeper {
-        pub use crate::providers::vault::keeper::Shared as Vault;
+        pub use crate::compat::keepers::Vault;
     }
 
     pub mod lease {
-        pub use crate::providers::vault::lease::Lease;
+        pub use crate::providers::vault::worker::lease::Lease;
     }
 
     pub mod plan {
         pub use crate::compat::identity::vault_plan as plan;
-        pub use crate::providers::vault::plan::{
-            Place, SecretFile, Secrets as Spec, Target, VOLUME, clean, mode,
+        pub use crate::providers::vault::paths::{clean, mode};
+        pub use crate::providers::vault::secrets::{
+            Place, SecretFile, Secrets as Spec, Target, VOLUME,
         };
     }
 
@@ -170,7 +172,9 @@ pub mod vault {
     }
 
     pub mod session {
-        pub use crate::providers::vault::session::{Held, Login, RECORD, Session};
+        pub use crate::providers::vault::worker::session::{Held, Login, Session};
+
+        pub const RECORD: &str = crate::providers::vault::messages::Record::Session.name();
     }
 
     pub mod template {
@@ -180,7 +184,7 @@ pub mod vault {
     }
 
     pub mod volume {
-        pub use crate::providers::vault::volume::{Volume, mount, unmount};
+        pub use crate::providers::vault::root::volume::{Volume, mount, unmount};
     }
 }
 

@@ -13,8 +13,8 @@ use crate::metadata::Network;
 use crate::model::pod::Pod;
 use crate::providers::plan::Plan;
 use crate::providers::token::Life;
-use crate::providers::vault::session::Session;
 use crate::providers::vault::setup::{Files, Setup};
+use crate::providers::vault::worker::session::Session;
 use crate::sidecars::start::hook;
 
 /// Whether all of `old` is in `new`, which may have more.

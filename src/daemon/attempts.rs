@@ -20,14 +20,14 @@ pub(super) enum Ending {
 
 /// All by the containers' ids.
 #[derive(Default)]
-pub(super) struct Attempts {
+pub(super) struct StopAttempts {
     in_flight: BTreeSet<String>,
     paused_until: BTreeMap<String, Moment>,
     stopped: BTreeSet<String>,
     given_up: BTreeSet<String>,
 }
 
-impl Attempts {
+impl StopAttempts {
     pub(super) fn end_pauses(&mut self, now: Moment) {
         self.paused_until.retain(|_, until| now < *until);
     }
@@ -92,7 +92,7 @@ mod tests {
             (Ending::GaveUp, 60, true, false),
             (Ending::Stopped, 60, false, false),
         ] {
-            let mut attempts = Attempts::default();
+            let mut attempts = StopAttempts::default();
             assert!(attempts.try_begin("id", Moment(0)));
             assert!(!attempts.try_begin("id", Moment(0)), "one is in flight");
             attempts.end("id", ending, Moment(0));

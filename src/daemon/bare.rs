@@ -7,8 +7,9 @@ use std::convert::Infallible;
 
 use anyhow::Result;
 
+use super::containers::Started;
 use super::metrics::Metrics;
-use super::pods::{Entry, Started, State};
+use super::pods::{Entry, PodState};
 use crate::admission::given::Given;
 use crate::clients::cri::{self, Cri};
 use crate::model::pod::Pod;
@@ -25,29 +26,29 @@ struct Finding {
 
 #[derive(Default)]
 struct Findings {
-    /// The containers that have come and gone, by their ids. Synchronize leaves those out.
-    exited: BTreeMap<String, Started>,
+    /// The containers that have come and gone, each with its name, by their ids. Synchronize leaves those out.
+    exited: BTreeMap<String, (String, Given)>,
     /// Pairs of a container's id and a provider.
     reported: BTreeSet<(String, String)>,
 }
 
 impl Findings {
     /// Gives each finding only once.
-    fn new_in(&mut self, state: &State, pod: &Pod) -> Vec<Finding> {
+    fn new_in(&mut self, state: &PodState, pod: &Pod) -> Vec<Finding> {
         let running = state
-            .running
-            .iter()
-            .map(|(id, container)| (id, container, "running without its identity"));
+            .containers
+            .running()
+            .map(|container| (container, "running without its identity"));
         let exited = self
             .exited
             .iter()
-            .map(|(id, container)| (id, container, "ran without its identity"));
+            .map(|(id, (name, given))| (Started { name, id, given }, "ran without its identity"));
         let mut new = Vec::new();
-        for (id, container, message) in running.chain(exited) {
+        for (container, message) in running.chain(exited) {
             for provider in state.lacking(pod, container) {
-                if self.reported.insert((id.clone(), provider.into())) {
+                if self.reported.insert((container.id.into(), provider.into())) {
                     new.push(Finding {
-                        container: container.name.clone(),
+                        container: container.name.into(),
                         provider: provider.into(),
                         message,
                     });
@@ -77,20 +78,20 @@ pub(super) async fn report(entry: &Entry, cri: &Cri, metrics: &Metrics) -> Infal
         tokio::select! {
             _ = states.changed() => {}
             () = entry.resynchronized.notified() => {
-                findings.exited = Box::pin(exited_containers(cri, &entry.uid)).await.unwrap_or_default();
+                findings.exited = exited_containers(cri, &entry.uid).await.unwrap_or_default();
             }
         }
     }
 }
 
-async fn exited_containers(cri: &Cri, uid: &str) -> Result<BTreeMap<String, Started>> {
+async fn exited_containers(cri: &Cri, uid: &str) -> Result<BTreeMap<String, (String, Given)>> {
     let mut exited = BTreeMap::new();
     for (name, run) in cri.observe(uid).await?.runs {
         if matches!(run.state, cri::State::Exited { .. })
             && let Some(annotations) = cri.annotations(&run.id).await?
         {
             let given = Given::of(&annotations);
-            exited.insert(run.id, Started { name, given });
+            exited.insert(run.id, (name, given));
         }
     }
     Ok(exited)
@@ -99,6 +100,8 @@ async fn exited_containers(cri: &Cri, uid: &str) -> Result<BTreeMap<String, Star
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::admission::preparation::Preparation;
+    use crate::clients::nri::Container;
     use crate::model::pod::Pairs;
     use crate::model::pod::tests::from_yaml;
     use crate::providers::plan::Plan;
@@ -106,21 +109,24 @@ mod tests {
     #[test]
     fn a_container_is_reported_once_though_it_exits_later() {
         let pod = from_yaml("spec: {containers: [{name: app}]}");
-        let unseen = Started {
+        let unseen = Given::of(&Pairs::new());
+        let container = Container {
+            id: "id".into(),
             name: "app".into(),
-            given: Given::of(&Pairs::new()),
+            ..Container::default()
         };
-        let mut state = State::default();
+        let mut state = PodState::default();
         let mut findings = Findings::default();
-        state.running.insert("id".into(), unseen.clone());
+        state.containers.note_run(&container, unseen.clone());
         assert!(
             findings.new_in(&state, &pod).is_empty(),
             "there is no plan yet"
         );
 
-        state.preparation_mut("p").plan = Some(Plan::Refuse("no".into()).into());
+        *state.preparation_mut("p") =
+            Preparation::provisional(Plan::Refuse("no".into()).into(), Default::default());
         assert_eq!(findings.new_in(&state, &pod).len(), 1);
-        findings.exited.insert("id".into(), unseen);
+        findings.exited.insert("id".into(), ("app".into(), unseen));
         assert!(findings.new_in(&state, &pod).is_empty());
     }
 }

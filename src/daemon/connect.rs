@@ -1,11 +1,9 @@
 //! Keeps the daemon registered with NRI.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
@@ -17,7 +15,7 @@ use super::plugin::Handler;
 use super::quiet::QuietMoment;
 use super::role::{Phase, Role};
 use crate::clients::nri::split::NodeState;
-use crate::clients::nri::{self, NRI_REMEDY};
+use crate::clients::nri::{self, Duplex};
 use crate::model::time::Backoff;
 
 /// How long to wait for the first list of pods, without which no stop can be known of.
@@ -37,7 +35,7 @@ enum End {
 }
 
 pub(super) struct Connection {
-    pub socket: PathBuf,
+    pub socket: Box<dyn nri::Socket>,
     pub handler: Handler,
     pub quiet_moment: QuietMoment,
     pub forecaster: Arc<Forecaster>,
@@ -62,7 +60,7 @@ impl Connection {
         Ok(cancellation.drop_guard())
     }
 
-    async fn keep(self) {
+    pub(super) async fn keep(self) {
         let this = Arc::new(self);
         let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
         let mut after_failure = Backoff::new(PAUSE_AFTER_FAILURE, LONGEST_PAUSE);
@@ -104,7 +102,7 @@ impl Connection {
             Err(error) => return End::NotDialled(format!("{error:#}")),
         };
         self.say("registering".into());
-        let error = nri::serve(socket, &self.handler).await;
+        let error = nri::serve_on(socket, &self.handler).await;
         self.end_of_session(format!("{error:#}"))
     }
 
@@ -119,19 +117,13 @@ impl Connection {
         })
     }
 
-    async fn dial(&self) -> Result<UnixStream> {
-        let path = self.socket.display();
-        if !self.socket.exists() {
-            bail!("cannot connect to the NRI socket {path}: there is none ({NRI_REMEDY})");
-        }
+    async fn dial(&self) -> Result<Box<dyn Duplex>> {
+        self.socket.check()?;
         let began = Instant::now();
         self.wait_for_first_list(began).await;
         self.wait_for_quiet_moment(began).await;
         self.handler.expect(self.state_that_can_be_sent().await?);
-        let socket = UnixStream::connect(&self.socket).await;
-        socket.map_err(|error| {
-            anyhow::anyhow!("cannot connect to the NRI socket {path}: {error} ({NRI_REMEDY})")
-        })
+        self.socket.dial().await
     }
 
     async fn state_that_can_be_sent(&self) -> Result<NodeState> {

@@ -2,19 +2,17 @@
 
 use tokio::time::Instant;
 
-use super::pods::{Entry, Started, State};
+use super::pods::{Entry, PodState};
 use super::tasks::Tasks;
-use super::wake::Refused;
 use crate::admission::given::Given;
-use crate::admission::hold::{Attempts, Hold, Start, Subject};
+use crate::admission::hold::{Hold, HoldAttempts, Subject, WaitState};
 use crate::admission::policy::{Need, Policy, restart_count};
 use crate::admission::preparation::Preparation;
 use crate::admission::{Cause, ProviderState, Request, Verdict, admit, first_in_line, size};
 use crate::clients::nri::{Adjustment, Container, Sandbox};
 use crate::model::config::Mode;
-use crate::model::limits::REFUSED_BYTES;
 use crate::model::time::Moment;
-use crate::providers::starts::Question;
+use crate::providers::questions::Question;
 
 /// What admission needs besides the pod's state.
 pub(super) struct Creation<'a> {
@@ -43,12 +41,12 @@ fn question_about(container: &Container) -> Question {
 }
 
 /// What became of the container.
-pub(super) struct Decision {
+pub(super) struct Outcome {
     pub answer: Result<Adjustment, String>,
     pub is_refused_for_sidecars: bool,
 }
 
-impl Decision {
+impl Outcome {
     pub(super) fn new(verdict: &Verdict<'_>, answer: Result<Adjustment, String>) -> Self {
         let is_refused_for_sidecars = match verdict {
             Verdict::Refuse(refusals) => refusals
@@ -69,7 +67,7 @@ impl<'a> Creation<'a> {
         pod: &'a Sandbox,
         container: &'a Container,
         entry: &'a Entry,
-        state: &State,
+        state: &PodState,
     ) -> Self {
         let config = tasks.config();
         let policy = Policy::of(&config);
@@ -128,7 +126,7 @@ impl Creation<'_> {
         restart_count(self.container) == 0
     }
 
-    pub(super) fn verdict<'a>(&'a self, state: &'a State) -> Verdict<'a> {
+    pub(super) fn verdict<'a>(&'a self, state: &'a PodState) -> Verdict<'a> {
         let request = Request {
             container: &self.container.name,
             sandbox: &self.pod.id,
@@ -152,23 +150,25 @@ impl Creation<'_> {
     }
 
     pub(super) fn ask_keepers(&self) {
-        for preparation in self.entry.state.borrow().preparations.values() {
-            preparation.ask(&self.question, Moment::now());
+        let state = self.entry.state.borrow();
+        for keeping in state.preparations.values().filter_map(Preparation::keeping) {
+            keeping.ask(&self.question, Moment::now());
         }
     }
 
     /// A main that waits for the sidecars is ahead only of other mains. A sidecar behind it would never start.
-    fn behind<'a>(&self, state: &'a State) -> Option<&'a str> {
+    fn behind<'a>(&self, state: &'a PodState) -> Option<&'a str> {
         let name = &self.container.name;
         let held = state.start.held();
         let ahead = state
-            .refused
-            .iter()
+            .containers
+            .in_line()
+            .into_iter()
             .filter(|refused| held.contains(name) || !held.contains(refused));
         first_in_line(ahead, self.entry.pod().as_deref(), name)
     }
 
-    fn hold(&self, state: &State) -> Hold {
+    fn hold(&self, state: &PodState) -> Hold {
         state.start.hold(&Subject {
             name: &self.container.name,
             runtime_handler: &self.pod.runtime_handler,
@@ -178,70 +178,50 @@ impl Creation<'_> {
         })
     }
 
-    fn attempts(&self, state: &State) -> Attempts {
-        let restart_count = restart_count(self.container);
-        match state.attempts.get(&self.container.name) {
-            Some(known) if known.restart_count == restart_count => known.clone(),
-            _ => Attempts {
-                restart_count,
-                ..Attempts::default()
-            },
-        }
+    fn attempts(&self, state: &PodState) -> HoldAttempts {
+        state
+            .containers
+            .hold_attempts(&self.container.name, restart_count(self.container))
     }
 
-    /// Notes the decision, for the siblings' order, for the wait, and for the report of bare containers.
-    pub(super) fn remember(&self, decision: &Decision, state: &mut State) {
+    /// Notes the outcome, for the siblings' order, for the wait, and for the report of bare containers.
+    pub(super) fn remember(&self, outcome: &Outcome, state: &mut PodState) {
         let name = &self.container.name;
-        if matches!(state.start, Start::Waiting(_)) {
-            self.remember_for_wait(decision, state);
+        if matches!(state.start, WaitState::Waiting(_)) {
+            self.remember_for_wait(outcome, state);
         }
-        match &decision.answer {
+        match &outcome.answer {
             Ok(adjustment) => {
-                let started = Started {
-                    name: name.clone(),
-                    given: Given::of(&adjustment.annotations),
-                };
-                state.forget_refusal(name);
-                for preparation in state.preparations.values_mut() {
-                    preparation.note_creation(name);
+                let given = Given::of(&adjustment.annotations);
+                state.containers.forget_refusal(name);
+                state.containers.note_run(self.container, given);
+                let preparations = state.preparations.values_mut();
+                for keeping in preparations.filter_map(Preparation::keeping_mut) {
+                    keeping.note_creation(name);
                 }
-                state.running.insert(self.container.id.clone(), started);
-                // Spare room would be kept for the pod's life.
-                state.running.shrink_to_fit();
             }
             Err(why) => {
                 state.last_problem = Some(format!("{name} was refused: {why}"));
-                self.remember_last_try(state);
                 state.first_refusal.get_or_insert_with(Instant::now);
-                if self.is_first_start() && !state.refused.contains(name) {
-                    state.refused.push(name.clone());
-                }
+                state
+                    .containers
+                    .note_refusal(self.pod, self.container, self.is_first_start());
             }
         }
     }
 
-    /// Past the pod's budget, a container is not remembered, and so starts at kubelet's own next try.
-    fn remember_last_try(&self, state: &mut State) {
-        let refused = Refused::new(self.pod, self.container);
-        state.last_tries.remove(&self.container.name);
-        let held: usize = state.last_tries.values().map(|other| other.bytes()).sum();
-        if held + refused.bytes() <= REFUSED_BYTES {
-            let name = self.container.name.clone();
-            state.last_tries.insert(name, Box::new(refused));
-        }
-    }
-
-    fn remember_for_wait(&self, decision: &Decision, state: &mut State) {
+    fn remember_for_wait(&self, outcome: &Outcome, state: &mut PodState) {
         let name = &self.container.name;
         let mut attempts = self.attempts(state);
-        if decision.is_refused_for_sidecars {
+        if outcome.is_refused_for_sidecars {
             attempts.first_refusal.get_or_insert_with(Moment::now);
         }
-        if let Ok(adjustment) = &decision.answer {
+        if let Ok(adjustment) = &outcome.answer {
             attempts.was_given_hook |= adjustment.hooks.is_some();
         }
-        state.attempts.insert(name.clone(), attempts);
-        state.created.insert(name.clone(), Moment::now());
+        state
+            .containers
+            .note_try_in_wait(name, attempts, Moment::now());
         self.entry.wake_waiter.notify_one();
     }
 }

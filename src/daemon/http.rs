@@ -158,6 +158,7 @@ mod tests {
     use super::*;
     use crate::clients::cri::Cri;
     use crate::daemon::role::Role;
+    use crate::providers::wall::root::{Launch, Worker};
 
     #[tokio::test]
     async fn the_port_serves_nothing_that_names_a_pod() {
@@ -168,6 +169,7 @@ mod tests {
             health: Arc::default(),
             role: Role::open(folder.path()).unwrap().into(),
             pods: Arc::default(),
+            worker: Worker::new(Launch::Process, watch::channel(Arc::default()).1, None).into(),
         };
         let cri = Cri::new(&folder.path().join("cri.sock")).unwrap();
         let server = Server {

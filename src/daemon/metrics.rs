@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
-use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 use tokio::time::Instant;
 
 use crate::host::memory;
-use crate::model::status::{GateState, Status};
+use crate::model::status::{GateState, Status, WorkerState, WorkerStatus};
 use crate::model::time::Moment;
 use crate::providers::budget;
 
@@ -61,11 +61,6 @@ impl Default for Metrics {
             "start_wait_seconds",
             "Time from a pod's first container to the release of its mains",
             wait_time.clone(),
-        );
-        registry.register(
-            "budget_reached",
-            "Times that a pod's work waited or was refused, by the budget that it had reached",
-            budget::REACHED.clone(),
         );
         let mut counters = |name: &str, help: &str| {
             let family = Counters::default();
@@ -208,6 +203,10 @@ impl Metrics {
         let mut gauges = Registry::with_prefix("bookend");
         register_node_gauges(&mut gauges, status);
         register_namespace_gauges(&mut gauges, status);
+        register_budgets(&mut gauges);
+        if let Some(worker) = &status.worker {
+            register_worker(&mut gauges, worker);
+        }
         let mut text = String::new();
         encode_registry(&mut text, &self.registry)?;
         encode_registry(&mut text, &gauges)?;
@@ -281,6 +280,32 @@ fn register_node_gauges(registry: &mut Registry, status: &Status) {
         gauge("heap_bytes", "Bytes of the heap that are in use", bytes);
     }
     gauge("pods", "Pods that the daemon follows", status.pods.len());
+}
+
+fn register_budgets(registry: &mut Registry) {
+    let reached = Counters::default();
+    for (name, times) in budget::reached::all() {
+        reached.get_or_create(&vec![("budget", name)]).inc_by(times);
+    }
+    let help = "Times that a pod's work waited or was refused, by the budget that it had reached";
+    registry.register("budget_reached", help, reached);
+}
+
+fn register_worker(registry: &mut Registry, worker: &WorkerStatus) {
+    let is = |state| ConstGauge::new(i64::from(worker.state == state));
+    let help = "Whether the worker is running, which it does only while a pod needs it";
+    registry.register("worker_running", help, is(WorkerState::Running));
+    let help = "Whether a pod needs the worker, and it has ended or does not answer";
+    registry.register("worker_failing", help, is(WorkerState::Failing));
+    let help = "Workers that ended by themselves, or were replaced because they did not answer";
+    registry.register("worker_failures", help, ConstCounter::new(worker.failures));
+    let help = "Panics in a pod's work in the worker";
+    registry.register("worker_panics", help, ConstCounter::new(worker.panics));
+    if let Some(bytes) = worker.heap_bytes {
+        let bytes = ConstGauge::new(i64::try_from(bytes).unwrap_or(i64::MAX));
+        let help = "Bytes of the worker's heap that are in use";
+        registry.register("worker_heap_bytes", help, bytes);
+    }
 }
 
 fn register_namespace_gauges(registry: &mut Registry, status: &Status) {

@@ -1,6 +1,6 @@
 //! The daemon: one task for each pod, fed by the pod watch and by NRI.
 //!
-//! This file only wires the parts together. A pod's way through them is:
+//! This file ties one daemon's `life` to the node's sockets, files and signals. A pod's way through its parts is:
 //!
 //! ```text
 //! watch ─▶ pods ─▶ tasks ─▶ prepare (plan, keep) ─▶ plugin (admit) ─▶ waiter ─▶ stopper ─▶ tasks (clear away)
@@ -9,12 +9,14 @@
 mod attempts;
 mod bare;
 mod connect;
+mod containers;
 mod creation;
 mod exits;
 mod forecast;
 mod gate_policy;
 mod health;
 mod http;
+mod life;
 mod metrics;
 mod plugin;
 mod pods;
@@ -23,6 +25,8 @@ mod quiet;
 mod reload;
 mod report;
 mod role;
+#[cfg(test)]
+mod simulation;
 mod stopper;
 mod tasks;
 mod verdicts;
@@ -33,28 +37,19 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use self::connect::Connection;
-use self::forecast::Forecaster;
-use self::health::Health;
 use self::http::Server;
-use self::metrics::Metrics;
-use self::plugin::Handler;
-use self::pods::Pods;
-use self::quiet::QuietMoment;
-use self::report::Reporter;
-use self::role::{HANDOVER_OVERLAP, Phase, Role};
-use self::tasks::Tasks;
+use self::life::Daemon;
 use crate::clients::cluster::Cluster;
-use crate::clients::cluster::watch::Change;
 use crate::clients::cri::{self, Cri};
 pub use crate::compat::daemon::*;
 use crate::host::store::{self, Store};
 use crate::model::config::Config;
 use crate::providers::Services;
+use crate::providers::wall::root::Launch;
 
 /// The configuration that is in force. A reload replaces it.
 type LiveConfig = watch::Receiver<Arc<Config>>;
@@ -70,7 +65,12 @@ pub struct Options {
 }
 
 /// Runs until SIGTERM or SIGINT.
-pub async fn run(options: Options, config: Config, cluster: Cluster) -> Result<()> {
+pub(crate) async fn run_with(
+    options: Options,
+    config: Config,
+    cluster: Cluster,
+    launch: Launch,
+) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     cluster.check().await?;
@@ -83,103 +83,39 @@ pub async fn run(options: Options, config: Config, cluster: Cluster) -> Result<(
         tracing::warn!(%folder, "the state folder is not on tmpfs, so tokens reach the disk");
     }
 
-    let cluster = Arc::new(cluster);
+    let status_socket = store.root().join(STATUS_SOCKET);
     let cri = Cri::new(&options.cri_socket)?;
     let (reloads, config) = watch::channel(Arc::new(config));
-    let health = Arc::new(Health::default());
-    let metrics = Arc::new(Metrics::default());
-    let pods = Arc::new(Pods::default());
-    let role = Arc::new(Role::open(store.root()).context("cannot open the state folder's locks")?);
-    let services = Services::new(cluster.clone(), cri.clone(), config.clone());
-    let tasks = Tasks::new(
-        pods.clone(),
-        role.clone(),
-        store.clone(),
-        services,
-        metrics.clone(),
-    );
-    let forecaster = Arc::new(Forecaster::new(cri.clone(), health.clone()));
-    let quiet_moment = QuietMoment {
-        pods: pods.clone(),
-        cri,
-    };
+    let services = Services::new(Arc::new(cluster), cri, config.clone(), launch);
+    let daemon = Daemon::new(store, services)?;
     let server = Arc::new(Server {
-        reporter: Reporter {
-            node_name: options.node_name,
-            config: config.clone(),
-            health: health.clone(),
-            role: role.clone(),
-            pods,
-        },
-        metrics,
-        quiet_moment: quiet_moment.clone(),
+        reporter: daemon.reporter(options.node_name),
+        metrics: daemon.tasks.metrics.clone(),
+        quiet_moment: daemon.quiet_moment(),
     });
-    let connection = Connection {
-        socket: options.nri_socket,
-        handler: Handler::new(tasks.clone(), health.clone()),
-        quiet_moment,
-        forecaster: forecaster.clone(),
-        config: config.clone(),
-        health: health.clone(),
-        role: role.clone(),
-    };
-
     if let Some(path) = &options.probe_socket {
         tokio::spawn(server.clone().on_socket(http::bind(path)?));
     }
+    let connection = daemon.connection(Box::new(options.nri_socket));
     let connection = connection.keep_on_own_thread()?;
-    // All of this is for the one daemon on the node that acts.
-    let act = async {
-        role.acquire()
-            .await
-            .context("cannot lock the state folder")?;
-        tasks.restore();
-        role.set_phase(Phase::Active);
-        tasks.start_all();
-        let status_socket = store.root().join(crate::model::status::STATUS_SOCKET);
+
+    let health = &daemon.health;
+    let while_acting = async {
+        Ok(tokio::select! {
+            never = server.clone().on_socket(http::bind(&status_socket)?) => never,
+            never = server.clone().on_port(options.metrics_address) => never,
+            never = gate_policy::keep(config, status_socket.clone(), health) => never,
+        })
+    };
+    let shutdown = async {
         tokio::select! {
-            never = server.clone().on_socket(http::bind(&status_socket)?) => match never {},
-            never = server.clone().on_port(options.metrics_address) => match never {},
-            never = gate_policy::keep(config.clone(), status_socket.clone(), &health) => match never {},
-            never = forecaster.keep_current() => match never {},
-            never = tasks.reconcile(&health) => match never {},
+            never = reload::follow(options.config_file.as_deref(), &reloads, health) => match never {},
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
         }
     };
-    tokio::select! {
-        () = cluster.watch(|change| apply(change, &tasks, &health)) => {}
-        never = cluster.keep_credentials_fresh() => match never {},
-        never = reload::follow(options.config_file.as_deref(), &reloads, &health) => match never {},
-        failure = act => return failure,
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-    }
-    hand_over(&tasks, &role).await;
+    daemon.run(while_acting, shutdown).await?;
     drop(connection);
     tracing::info!("stopped");
     Ok(())
-}
-
-/// Takes news from the pod watch.
-fn apply(change: Change, tasks: &Arc<Tasks>, health: &Health) {
-    let touched = match change {
-        Change::All(pods) => tasks.pods.replace(pods),
-        Change::Applied(pod) => Vec::from_iter(tasks.pods.apply(pod)),
-        Change::Deleted(pod) => Vec::from_iter(tasks.pods.delete(pod)),
-        Change::Health(result) => return health.set_api_server(result),
-    };
-    for entry in &touched {
-        tasks.ensure(entry);
-    }
-}
-
-/// Lets the next daemon act at once, and then finishes the stops in flight.
-async fn hand_over(tasks: &Tasks, role: &Role) {
-    if role.phase() != Phase::Active {
-        return;
-    }
-    tracing::info!(stops_in_flight = tasks.stops.len(), "handing over");
-    tasks.cancel_all().await;
-    role.retire();
-    tasks.stops.close();
-    tokio::join!(tasks.stops.wait(), tokio::time::sleep(HANDOVER_OVERLAP));
 }

@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 use prost::Message;
 use tokio::time::{Instant, timeout_at};
 
-use super::creation::{Creation, Decision};
+use super::creation::{Creation, Outcome};
 use super::health::Health;
-use super::pods::{Entry, Started, State};
+use super::pods::{Entry, PodState};
 use super::role::Phase;
 use super::tasks::Tasks;
 use super::verdicts;
@@ -34,13 +34,6 @@ pub(super) struct Handler {
     wait_budget: Mutex<Bucket>,
     /// The node, as it was measured for the registration that is about to begin.
     expected: Mutex<NodeState>,
-}
-
-fn started(container: &Container) -> Started {
-    Started {
-        name: container.name.clone(),
-        given: Given::of(&container.annotations),
-    }
 }
 
 impl Handler {
@@ -81,7 +74,7 @@ impl Handler {
         // A successor that is called in the instant of a handover is about to have the pod's state.
         let _ = timeout_at(deadline, self.tasks.role.until_not_standby()).await;
         creation.ask_keepers();
-        let is_decided = |state: &State| !creation.verdict(state).is_worth_waiting();
+        let is_decided = |state: &PodState| !creation.verdict(state).is_worth_waiting();
         let was_prepared = is_decided(&creation.entry.state.borrow());
         if !was_prepared && self.tasks.role.phase() == Phase::Active {
             let _ = timeout_at(
@@ -94,7 +87,7 @@ impl Handler {
         was_prepared
     }
 
-    fn decide(&self, creation: &Creation<'_>) -> Decision {
+    fn decide(&self, creation: &Creation<'_>) -> Outcome {
         let name = &creation.container.name;
         let state = creation.entry.state.borrow();
         let pod = creation.entry.pod().unwrap_or_default();
@@ -118,7 +111,7 @@ impl Handler {
             answer = answer_to(&verdict);
         }
         verdicts::record(&verdict, creation.pod, name, &self.tasks.metrics);
-        Decision::new(&verdict, answer)
+        Outcome::new(&verdict, answer)
     }
 
     /// For a container that gets nothing, and waits for nothing.
@@ -160,27 +153,19 @@ impl nri::Plugin for Handler {
                 .or_default()
                 .push(container);
         }
+        let mut by_uid: HashMap<_, Vec<_>> = HashMap::new();
         for pod in pods.iter().filter(|pod| !policy::is_exempt(pod)) {
             // Stopped sandboxes are listed too, and only their containers tell them apart.
-            let Some(own) = by_sandbox.get(&pod.id) else {
-                continue;
-            };
-            let running = own
-                .iter()
-                .map(|container| (container.id.clone(), started(container)));
-            self.entry(pod)
-                .state
-                .send_modify(|state| state.running = running.collect());
+            if let Some(alive) = by_sandbox.remove(&pod.id) {
+                self.entry(pod);
+                by_uid.entry(&pod.uid).or_default().extend(alive);
+            }
         }
         for entry in self.tasks.pods.all() {
-            // A container may have run and ended while we were away.
-            entry.state.send_modify(|state| {
-                state.refused.clear();
-                state.last_tries.clear();
-                state
-                    .running
-                    .retain(|id, _| containers.iter().any(|container| container.id == *id));
-            });
+            let alive = by_uid.remove(&entry.uid).unwrap_or_default();
+            entry
+                .state
+                .send_modify(|state| state.containers.synchronize(&alive));
             entry.wake();
             entry.resynchronized.notify_one();
         }
@@ -207,7 +192,7 @@ impl nri::Plugin for Handler {
         if container.annotations.contains_key(SEEN) || self.tasks.role.defers_to_another() {
             entry
                 .state
-                .send_modify(|state| state.forget_refusal(&container.name));
+                .send_modify(|state| state.containers.forget_refusal(&container.name));
             return Ok(Adjustment::default());
         }
         // As with the webhooks, an ephemeral container gets nothing. It may be there to find out why the pod waits.
@@ -223,12 +208,12 @@ impl nri::Plugin for Handler {
             creation.outage = self.health.api_server().err();
         }
         let was_prepared = self.wait_for_work(&creation, timeout).await;
-        let decision = self.decide(&creation);
+        let outcome = self.decide(&creation);
         entry
             .state
-            .send_modify(|state| creation.remember(&decision, state));
+            .send_modify(|state| creation.remember(&outcome, state));
         self.tasks.metrics.handled(began.elapsed(), was_prepared);
-        decision.answer.map_err(|why| format!("bookend: {why}"))
+        outcome.answer.map_err(|why| format!("bookend: {why}"))
     }
 
     fn event(&self, event: Event, pod: &Sandbox, container: Option<&Container>) {
@@ -238,16 +223,15 @@ impl nri::Plugin for Handler {
         let is_active = self.tasks.role.phase() == Phase::Active;
         // The daemon that acts has noted the container already, when it created it.
         if event == Event::ContainerStarted && !is_active {
-            entry.state.send_modify(|state| {
-                _ = state
-                    .running
-                    .insert(container.id.clone(), started(container))
-            });
+            let given = Given::of(&container.annotations);
+            entry
+                .state
+                .send_modify(|state| state.containers.note_run(container, given));
         }
         if event == Event::ContainerStopped {
             entry
                 .state
-                .send_if_modified(|state| state.running.remove(&container.id).is_some());
+                .send_if_modified(|state| state.containers.note_end(container));
             if is_active {
                 entry.exiting.lock().push(container.id.clone());
             }

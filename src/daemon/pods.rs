@@ -1,22 +1,19 @@
 //! What the daemon knows of each pod. The watch, the NRI handlers and the pod's own task meet here.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
-use vecmap::VecMap;
 
-use super::wake::Refused;
-use crate::admission::given::Given;
-use crate::admission::hold::{Attempts, Start};
+use super::containers::{Containers, Started};
+use crate::admission::hold::WaitState;
 use crate::admission::preparation::Preparation;
 use crate::model::config::Config;
 use crate::model::pod::{ContainerStatus, Pod};
 use crate::model::sandbox::Network;
-use crate::model::time::Moment;
 use crate::providers;
 use crate::sidecars::reading::{LastReading, Reading};
 
@@ -50,43 +47,23 @@ impl Object {
     }
 }
 
-/// A container that has started.
-#[derive(Clone)]
-pub(super) struct Started {
-    pub name: String,
-    pub given: Given,
-}
-
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct PodState {
     /// By the provider's name.
     pub preparations: BTreeMap<String, Preparation>,
-    /// Containers that were refused their first start, and have not had it since.
-    pub refused: Vec<String>,
-    /// The containers whose last try was refused, at a first start or a later one, by their names.
-    pub last_tries: BTreeMap<String, Box<Refused>>,
+    pub containers: Containers,
     /// When a container was first refused. The wait for the pod's ServiceAccount counts from then.
     pub first_refusal: Option<Instant>,
-    /// The running containers, by their ids.
-    pub running: VecMap<String, Started>,
-    pub start: Start,
-    /// These two are by the container's name, and are kept only while the pod waits for its sidecars.
-    pub attempts: BTreeMap<String, Attempts>,
-    pub created: BTreeMap<String, Moment>,
+    pub start: WaitState,
     /// These two are lines for `bookend status`.
     pub start_status: Option<String>,
     pub sidecars: String,
     pub last_problem: Option<String>,
 }
 
-impl State {
+impl PodState {
     pub(super) fn preparation_mut(&mut self, provider: &str) -> &mut Preparation {
         self.preparations.entry(provider.into()).or_default()
-    }
-
-    pub(super) fn forget_refusal(&mut self, container: &str) {
-        self.refused.retain(|name| name != container);
-        self.last_tries.remove(container);
     }
 
     /// The configuration's providers, and then any that the pod has from an earlier one.
@@ -105,15 +82,15 @@ impl State {
     }
 
     /// The providers whose identity the container should have, by the pod's plans, and was not given.
-    pub(super) fn lacking(&self, pod: &Pod, container: &Started) -> Vec<&str> {
-        let is_ephemeral = pod.container(&container.name).is_none();
+    pub(super) fn lacking(&self, pod: &Pod, container: Started<'_>) -> Vec<&str> {
+        let is_ephemeral = pod.container(container.name).is_none();
         if is_ephemeral {
             return Vec::new();
         }
         let owing = self
             .preparations
             .iter()
-            .filter(|(_, preparation)| preparation.owes(&container.name));
+            .filter(|(_, preparation)| preparation.owes(container.name));
         owing
             .map(|(provider, _)| provider.as_str())
             .filter(|provider| !container.given.has(provider))
@@ -123,10 +100,10 @@ impl State {
     /// The names of the running containers that lack something.
     pub(super) fn bare(&self, pod: &Pod) -> Vec<String> {
         let bare = self
-            .running
-            .values()
-            .filter(|container| !self.lacking(pod, container).is_empty());
-        bare.map(|container| container.name.clone()).collect()
+            .containers
+            .running()
+            .filter(|container| !self.lacking(pod, *container).is_empty());
+        bare.map(|container| container.name.into()).collect()
     }
 }
 
@@ -135,7 +112,7 @@ impl State {
 pub(super) struct Entry {
     pub uid: String,
     pub object: watch::Sender<Object>,
-    pub state: watch::Sender<State>,
+    pub state: watch::Sender<PodState>,
     pub network: watch::Sender<Option<Network>>,
     /// Kept apart from the pod, so that a change in them is no news to the providers.
     pub container_statuses: Mutex<Vec<ContainerStatus>>,
@@ -194,12 +171,12 @@ impl Entry {
 
 #[derive(Default)]
 pub(super) struct Pods {
-    by_uid: Mutex<HashMap<String, Arc<Entry>>>,
+    by_uid: Mutex<BTreeMap<String, Arc<Entry>>>,
     /// Whether the API server has listed this node's pods yet.
     is_listed: AtomicBool,
 }
 
-fn entry_in(by_uid: &mut HashMap<String, Arc<Entry>>, uid: &str) -> Arc<Entry> {
+fn entry_in(by_uid: &mut BTreeMap<String, Arc<Entry>>, uid: &str) -> Arc<Entry> {
     let new = || {
         Arc::new(Entry {
             uid: uid.into(),
@@ -250,7 +227,7 @@ impl Pods {
         let entry = entry_in(&mut by_uid, &pod.metadata.uid);
         pod.note_changed_images(entry.pod().as_deref());
         *entry.container_statuses.lock() = std::mem::take(&mut pod.status.container_statuses);
-        // Only its end is news. Each keeper holds the pod as it first was, so any other change would cost a second copy.
+        // Only its end is news. Any other change would have the pod read again.
         if !pod.has_ended() {
             pod.status.phase = String::new();
         }
@@ -315,7 +292,7 @@ impl Pods {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::admission::given;
+    use crate::admission::given::{self, Given};
     use crate::model::pod::tests::from_yaml;
     use crate::providers::plan::Plan;
 
@@ -384,19 +361,21 @@ mod tests {
 
     #[test]
     fn a_container_is_bare_if_it_lacks_what_it_is_owed_and_is_not_ephemeral() {
-        let mut state = State::default();
-        state.preparation_mut("p").plan = Some(Plan::Refuse("no".into()).into());
+        let mut state = PodState::default();
+        *state.preparation_mut("p") =
+            Preparation::provisional(Plan::Refuse("no".into()).into(), Default::default());
         for (name, was_given, want_lacking) in [
             ("app", "other", 1),
             ("app", "p", 0),
             ("debugger", "other", 0),
         ] {
             let container = Started {
-                name: name.into(),
-                given: Given::of(&given::annotations(&[was_given])),
+                name,
+                id: "",
+                given: &Given::of(&given::annotations(&[was_given])),
             };
             assert_eq!(
-                state.lacking(&pod("a", ""), &container).len(),
+                state.lacking(&pod("a", ""), container).len(),
                 want_lacking,
                 "{name} {was_given}"
             );

@@ -9,12 +9,13 @@ use tokio::sync::Mutex;
 
 use super::metrics::Metrics;
 use super::pods::{Entry, Object};
+use crate::admission::preparation::Preparation;
 use crate::host::store::Folder;
 use crate::model::config::{Config, Mode};
 use crate::model::pod::{Pod, ServiceAccount};
 use crate::providers::keep::{Assignment, PodTask, Progress, Retry, WAITING_POD_RETRY, stored};
 use crate::providers::plan::Plan;
-use crate::providers::starts::Answer;
+use crate::providers::questions::Answer;
 use crate::providers::{self, Provider, Services};
 
 /// How long one read of a ServiceAccount serves all of a pod's providers.
@@ -71,7 +72,7 @@ fn next_for(plan: &Plan, mode: Mode, is_from_account: bool) -> Next {
 fn as_observed(plan: Plan, provider: &dyn Provider, pod: &Pod) -> Plan {
     let changes = plan.grant().map(|grant| provider.changes(pod, grant));
     match changes.iter().flatten().next() {
-        Some(change) => Plan::Refuse(change.to_string()),
+        Some(change) => Plan::Refuse(change.to_string().into()),
         None => plan,
     }
 }
@@ -88,20 +89,17 @@ pub(super) struct Preparer<'a> {
 impl Preparer<'_> {
     /// Ends only if the plan leaves nothing to keep.
     pub(super) async fn run(self) {
-        let plan = Box::pin(self.lasting_plan()).await;
+        let plan = self.lasting_plan().await;
         let config = self.services.config.borrow().clone();
         let provider = providers::named(&config, &self.provider);
+        let needs_endpoint = plan
+            .grant()
+            .is_some_and(|grant| provider.sets_up_sandbox(grant));
         let mut notices = Arc::default();
         self.entry.state.send_modify(|state| {
-            let preparation = state.preparation_mut(&self.provider);
-            notices = preparation.notices.clone();
-            preparation.plan = Some(plan.clone());
-            preparation.is_stored = true;
-            preparation.is_observed = false;
-            preparation.needs_endpoint = plan
-                .grant()
-                .is_some_and(|grant| provider.sets_up_sandbox(grant));
-            preparation.trouble = None;
+            notices = state
+                .preparation_mut(&self.provider)
+                .make_final(plan.clone(), needs_endpoint);
         });
         let (Some(grant), Some(pod)) = (plan.grant(), self.entry.pod()) else {
             return;
@@ -126,14 +124,13 @@ impl Preparer<'_> {
             .await;
     }
 
-    /// The plan for the rest of the pod's life. It is a copy, because a copy's lists and texts have no spare room.
+    /// The plan for the rest of the pod's life.
     async fn lasting_plan(&self) -> Arc<Plan> {
         let report = |progress| self.report(progress);
-        let plan = match stored(self.folder, &self.provider, &report).await {
+        match stored(self.folder, &self.provider, &report).await {
             Some(plan) => Arc::new(plan),
             None => self.final_plan().await,
-        };
-        Arc::new(Plan::clone(&plan))
+        }
     }
 
     /// Plans afresh whenever the pod's labels or annotations or the configuration change, until a plan is final.
@@ -176,7 +173,7 @@ impl Preparer<'_> {
             let is_from_account = without_account.is_none();
             let plan = match without_account {
                 Some(plan) => plan,
-                None => Box::pin(self.plan_from_account(&*provider, pod)).await,
+                None => self.plan_from_account(&*provider, pod).await,
             };
             let plan = Arc::new(match mode {
                 Mode::Observe => as_observed(plan, &*provider, pod),
@@ -224,22 +221,16 @@ impl Preparer<'_> {
 
     /// Lets admission and `status` see a plan that is not final.
     fn show(&self, plan: &Arc<Plan>, mode: Mode) {
-        self.entry.state.send_modify(|state| {
-            let preparation = state.preparation_mut(&self.provider);
-            preparation.plan = Some(plan.clone());
-            preparation.is_stored = false;
-            preparation.is_observed = mode == Mode::Observe;
-            preparation.trouble = None;
-        });
+        let preparation = Preparation::provisional(plan.clone(), mode);
+        self.entry
+            .state
+            .send_modify(|state| *state.preparation_mut(&self.provider) = preparation);
     }
 
     /// Withdraws a plan that would let containers start bare, now that the pod may get something.
     fn withdraw(&self) {
         self.entry.state.send_if_modified(|state| {
-            let plan = &mut state.preparation_mut(&self.provider).plan;
-            let is_withdrawn = plan
-                .take_if(|plan| !matches!(**plan, Plan::Refuse(_)))
-                .is_some();
+            let is_withdrawn = state.preparation_mut(&self.provider).withdraw();
             if is_withdrawn {
                 state.first_refusal = None;
             }
@@ -261,8 +252,9 @@ impl Preparer<'_> {
 
     fn take_answer(&self, container: &str, answer: Option<Answer>) {
         self.entry.state.send_modify(|state| {
-            let preparation = state.preparation_mut(&self.provider);
-            preparation.set_answer(container, answer);
+            if let Some(keeping) = state.preparation_mut(&self.provider).keeping_mut() {
+                keeping.set_answer(container, answer);
+            }
         });
     }
 
@@ -280,7 +272,7 @@ impl Preparer<'_> {
             .preparations
             .get(provider)
             .is_some_and(|preparation| {
-                preparation.trouble.as_deref() == Some(reason)
+                preparation.trouble() == Some(reason)
                     || preparation.endpoint_error() == Some(reason)
             });
         if !is_known {
@@ -314,7 +306,7 @@ mod tests {
     fn a_plan_is_final_only_if_it_gives_something_or_has_cost_a_read() {
         let grant = || Plan::Grant(Box::default());
         let nothing = || Plan::Nothing(String::new());
-        let refusal = || Plan::Refuse(String::new());
+        let refusal = || Plan::Refuse("".into());
         for (plan, mode, is_from_account, want) in [
             (grant(), Mode::Enforce, false, Next::Store),
             (grant(), Mode::Drain, true, Next::Store),

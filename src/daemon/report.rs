@@ -6,11 +6,12 @@ use super::LiveConfig;
 use super::health::{Condition, Health};
 use super::pods::{Entry, Pods};
 use super::role::{Phase, Role};
-use crate::admission::preparation::Preparation;
+use crate::admission::preparation::{Keeping, Preparation};
 use crate::host::gate_folder::GateFolder;
 use crate::model::config::Config;
 use crate::model::status::{Identity, Link, PodStatus, Status};
 use crate::providers::plan::Plan;
+use crate::providers::wall::root::Worker;
 use crate::sidecars::hanging;
 
 pub(super) struct Reporter {
@@ -19,6 +20,7 @@ pub(super) struct Reporter {
     pub health: Arc<Health>,
     pub role: Arc<Role>,
     pub pods: Arc<Pods>,
+    pub worker: Arc<Worker>,
 }
 
 impl Reporter {
@@ -57,6 +59,7 @@ impl Reporter {
             gate_aside: gate.aside(),
             next_registration,
             max_container_size: config.nri.max_container_size,
+            worker: Some(self.worker.status()),
             config_problem,
             pods,
             not_ready: self.readiness().err(),
@@ -84,9 +87,7 @@ fn pod_status(entry: &Entry, config: &Arc<Config>) -> Option<PodStatus> {
         .iter()
         .map(|name| identity(name, state.preparations.get(name).unwrap_or(&not_begun)));
     let held = state.start.held().iter();
-    let held = held.filter(|main| {
-        state.created.contains_key(*main) || state.running.values().any(|run| run.name == **main)
-    });
+    let held = held.filter(|main| state.containers.has_had_its_turn(main));
     Some(PodStatus {
         namespace: pod.metadata.namespace.clone(),
         name: pod.metadata.name.clone(),
@@ -102,25 +103,23 @@ fn pod_status(entry: &Entry, config: &Arc<Config>) -> Option<PodStatus> {
 }
 
 fn identity(provider: &str, preparation: &Preparation) -> Identity {
-    let trouble = preparation
-        .trouble
-        .as_deref()
-        .or(preparation.endpoint_error());
-    let (state, detail) = match (trouble, preparation.plan.as_deref()) {
+    let trouble = preparation.trouble().or(preparation.endpoint_error());
+    let keeping = preparation.keeping();
+    let (state, detail) = match (trouble, preparation.plan()) {
         (Some(why), _) => ("failing", why),
         (_, Some(Plan::Nothing(why))) => ("none", why.as_str()),
-        (_, Some(Plan::Refuse(why))) => ("refused", why.as_str()),
-        (_, Some(Plan::Grant(grant))) if !preparation.is_stored => {
-            ("observed", grant.reason.as_str())
+        (_, Some(Plan::Refuse(mistake))) => ("refused", mistake.why.as_str()),
+        (_, Some(Plan::Grant(grant))) if keeping.is_none() => ("observed", grant.reason.as_str()),
+        (_, Some(Plan::Grant(grant))) if keeping.is_some_and(Keeping::has_files) => {
+            ("ready", grant.reason.as_str())
         }
-        (_, Some(Plan::Grant(grant))) if preparation.has_files => ("ready", grant.reason.as_str()),
         _ => ("preparing", "not ready yet"),
     };
     Identity {
         provider: provider.into(),
         state: state.into(),
         detail: detail.into(),
-        expires: preparation.expires.map(|at| at.to_string()),
+        expires: keeping.and_then(Keeping::expires).map(|at| at.to_string()),
     }
 }
 
@@ -134,9 +133,10 @@ mod tests {
         let mut preparation = Preparation::default();
         let state = |preparation: &Preparation| identity("p", preparation).state;
         assert_eq!(state(&preparation), "preparing");
-        preparation.plan = Some(Plan::Grant(Box::default()).into());
+        let plan = Arc::new(Plan::Grant(Box::default()));
+        preparation = Preparation::provisional(plan.clone(), Default::default());
         assert_eq!(state(&preparation), "observed");
-        preparation.is_stored = true;
+        preparation.make_final(plan, false);
         assert_eq!(state(&preparation), "preparing");
         preparation.advance(Progress::Ready(None));
         assert_eq!(state(&preparation), "ready");

@@ -74,6 +74,13 @@ impl Role {
             }
             other => return Ok(other?),
         }
+        #[cfg(test)]
+        while crate::model::time::simulated::is_on() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+            if self.lock.try_lock().is_ok() {
+                return Ok(());
+            }
+        }
         // A plain thread, since the async runtime would wait for one of its own when shutting down.
         let lock = self.lock.try_clone()?;
         let (locked, result) = tokio::sync::oneshot::channel();

@@ -9,11 +9,12 @@ use anyhow::Result;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
 use super::LiveConfig;
-use super::attempts::{Attempts, Ending, PAUSE_AFTER_ERROR};
+use super::attempts::{Ending, PAUSE_AFTER_ERROR, StopAttempts};
 use super::exits::Exits;
 use super::metrics::Metrics;
 use super::pods::Entry;
@@ -24,12 +25,44 @@ use crate::model::pod::{ContainerStatus, Pod};
 use crate::model::time::Moment;
 use crate::sidecars::classify::Roles;
 use crate::sidecars::decide::{
-    Target, Verdict, code_is_moot, decide_from, ended_by_itself_after, never,
+    Decision, Target, code_is_moot, decide_from, ended_by_itself_after, never,
 };
 use crate::sidecars::ending::Facts;
 use crate::sidecars::hanging::hang;
 use crate::sidecars::reading::Reading;
 use crate::sidecars::stop::{Outcome, stop};
+
+type Finished = (Target, Result<Outcome>);
+
+/// The node's stops in flight.
+#[derive(Default)]
+pub(super) struct Stops {
+    tracker: TaskTracker,
+    cancellation: CancellationToken,
+}
+
+impl Stops {
+    fn spawn<T: Send + 'static>(
+        &self,
+        stop: impl Future<Output = T> + Send + 'static,
+    ) -> JoinHandle<Option<T>> {
+        self.tracker
+            .spawn(self.cancellation.clone().run_until_cancelled_owned(stop))
+    }
+
+    pub(super) fn in_flight(&self) -> usize {
+        self.tracker.len()
+    }
+
+    pub(super) async fn finish(&self) {
+        self.tracker.close();
+        self.tracker.wait().await;
+    }
+
+    pub(super) fn abort(&self) {
+        self.cancellation.cancel();
+    }
+}
 
 pub(super) struct Stopper<'a> {
     entry: &'a Entry,
@@ -38,13 +71,13 @@ pub(super) struct Stopper<'a> {
     config: &'a LiveConfig,
     metrics: &'a Arc<Metrics>,
     /// The node's stops in flight, which outlive this task.
-    tracker: &'a TaskTracker,
+    node_stops: &'a Stops,
     /// The mistakes in the pod's annotations that have been reported.
     mistakes: Vec<String>,
     has_reported_unstarted: bool,
     exits: Exits,
-    attempts: Attempts,
-    stops: FuturesUnordered<JoinHandle<(Target, Result<Outcome>)>>,
+    attempts: StopAttempts,
+    stops: FuturesUnordered<JoinHandle<Option<Finished>>>,
     /// The ids of the sidecars that `enforce` would have stopped.
     observed: BTreeSet<String>,
     /// When it would have, for those that have not been seen to end since.
@@ -74,7 +107,7 @@ impl<'a> Stopper<'a> {
         cri: &'a Cri,
         config: &'a LiveConfig,
         metrics: &'a Arc<Metrics>,
-        tracker: &'a TaskTracker,
+        node_stops: &'a Stops,
     ) -> Self {
         Self {
             entry,
@@ -82,23 +115,22 @@ impl<'a> Stopper<'a> {
             cri,
             config,
             metrics,
-            tracker,
+            node_stops,
             mistakes: Vec::new(),
             has_reported_unstarted: false,
             exits: Exits::default(),
-            attempts: Attempts::default(),
+            attempts: StopAttempts::default(),
             stops: FuturesUnordered::new(),
             observed: BTreeSet::new(),
             would_stop: BTreeMap::new(),
         }
     }
 
-    /// It borrows `self`, since a future that owned it would hold two copies for each pod.
-    pub(super) async fn run(&mut self) -> Infallible {
+    pub(super) async fn run(mut self) -> Infallible {
         let mut configs = self.config.clone();
         configs.mark_unchanged();
         loop {
-            let finding = Box::pin(self.look()).await.unwrap_or_else(|error| Finding {
+            let finding = self.look().await.unwrap_or_else(|error| Finding {
                 status: format!("{error:#}"),
                 look_again_at: Some(Moment::now().plus(PAUSE_AFTER_ERROR)),
             });
@@ -116,7 +148,8 @@ impl<'a> Stopper<'a> {
                 _ = configs.changed() => {}
                 () = next.unwrap_or_default().arrive(), if next.is_some() => {}
                 Some(finished) = self.stops.next() => match finished {
-                    Ok((target, result)) => self.finish(&target, &result),
+                    Ok(Some((target, result))) => self.finish(&target, &result),
+                    Ok(None) => {} // the daemon is ending
                     Err(panic) => std::panic::resume_unwind(Box::new(panic)),
                 },
             }
@@ -161,13 +194,13 @@ impl<'a> Stopper<'a> {
             observed: &runs,
         };
         Ok(match decide_from(facts, roles, &set_aside) {
-            Verdict::Wait(why) => Finding::at_rest(format!("waiting: {why}")),
-            Verdict::Done if set_aside.is_empty() => Finding::at_rest("all have ended"),
-            Verdict::Done if only_observes => {
+            Decision::Wait(why) => Finding::at_rest(format!("waiting: {why}")),
+            Decision::Done if set_aside.is_empty() => Finding::at_rest("all have ended"),
+            Decision::Done if only_observes => {
                 Finding::at_rest("would have been stopped, but for mode: observe")
             }
-            Verdict::Done => Finding::at_rest("some cannot be stopped; see the last problem"),
-            Verdict::Stop(targets) => self.act_on(targets, pod, roles, only_observes),
+            Decision::Done => Finding::at_rest("some cannot be stopped; see the last problem"),
+            Decision::Stop(targets) => self.act_on(targets, pod, roles, only_observes),
         })
     }
 
@@ -294,7 +327,7 @@ impl<'a> Stopper<'a> {
         }
         let cri = self.cri.clone();
         let metrics = self.metrics.clone();
-        self.stops.push(self.tracker.spawn(async move {
+        self.stops.push(self.node_stops.spawn(async move {
             let _lock = lock;
             let span = tracing::warn_span!("stop", pod = pod.full_name(), container = target.name);
             let result = stop(&cri, &pod, &target).instrument(span).await;

@@ -15,10 +15,10 @@ use tokio_util::task::TaskTracker;
 
 use super::health::Health;
 use super::metrics::Metrics;
-use super::pods::{Entry, Object, Pods, State};
+use super::pods::{Entry, Object, PodState, Pods};
 use super::prepare::{AccountReads, Preparer};
 use super::role::{Phase, Role};
-use super::stopper::Stopper;
+use super::stopper::{Stopper, Stops};
 use super::wake::{self, Waker};
 use super::{bare, waiter};
 use crate::host::store::{Folder, POD_RECORD, Store};
@@ -39,8 +39,8 @@ pub(super) struct Tasks {
     pub store: Store,
     pub metrics: Arc<Metrics>,
     /// Stops of sidecars that are in flight. They outlive the pods' tasks.
-    pub stops: TaskTracker,
-    services: Services,
+    pub stops: Stops,
+    pub services: Services,
     running: TaskTracker,
     /// Where the pods' tasks run, though NRI's thread starts some of them.
     runtime: Handle,
@@ -60,7 +60,7 @@ impl Tasks {
             role,
             store,
             metrics,
-            stops: TaskTracker::new(),
+            stops: Stops::default(),
             services,
             running: TaskTracker::new(),
             runtime: Handle::current(),
@@ -95,6 +95,12 @@ impl Tasks {
         self.running.wait().await;
     }
 
+    /// Unlike a handover, this ends the stops in flight too.
+    pub(super) fn abort_all(&self) {
+        self.cancellation.cancel();
+        self.stops.abort();
+    }
+
     /// Starts the pod's task, unless it has one or this daemon does not act.
     pub(super) fn ensure(self: &Arc<Self>, entry: &Arc<Entry>) {
         if self.role.phase() != Phase::Active {
@@ -107,8 +113,7 @@ impl Tasks {
 
     async fn run_through_panics(self: Arc<Self>, entry: Arc<Entry>) {
         loop {
-            // Unboxed, each future that wraps it would keep room for a copy.
-            let life = Box::pin(self.clone().live(entry.clone()));
+            let life = self.clone().live(entry.clone());
             if contain_panic(
                 &entry,
                 self.cancellation.clone().run_until_cancelled_owned(life),
@@ -122,7 +127,6 @@ impl Tasks {
                 .run_until_cancelled(tokio::time::sleep(PAUSE_AFTER_PANIC))
                 .await;
         }
-        memory::release();
     }
 
     /// Serves the pod until it has ended, and then clears it away.
@@ -139,8 +143,8 @@ impl Tasks {
                 () = self.until_ended(&entry) => {}
                 never = self.serve(&entry, &folder) => match never {},
             }
-            entry.state.send_replace(State::default());
-            match Box::pin(self.clear(&entry, &folder)).await {
+            entry.state.send_replace(PodState::default());
+            match self.clear(&entry, &folder).await {
                 Ok(()) if self.pods.forget_if_ended(&entry) => return,
                 Ok(()) => {}
                 Err(error) => {
@@ -163,7 +167,7 @@ impl Tasks {
             .wait_for(|object| object.pod.is_some())
             .await;
         let Services { cri, config, .. } = &self.services;
-        let mut stopper = Stopper::new(entry, folder, cri, config, &self.metrics, &self.stops);
+        let stopper = Stopper::new(entry, folder, cri, config, &self.metrics, &self.stops);
         let waker = Waker {
             tasks: self,
             entry,
@@ -247,7 +251,7 @@ impl Tasks {
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
         loop {
             let _ = objects.wait_for(Object::has_ended).await;
-            let running = Box::pin(self.services.cri.running(Some(&entry.uid))).await;
+            let running = self.services.cri.running(Some(&entry.uid)).await;
             let runtime_agrees = running.is_ok_and(|pods| !pods.contains_key(&entry.uid));
             if runtime_agrees && objects.borrow().has_ended() {
                 return;
@@ -354,8 +358,13 @@ mod tests {
             contain_panic(&other, tokio::task::yield_now())
         );
         assert_eq!(results, (false, true));
-        let trouble = unlucky.state.borrow().preparations["p"].trouble.clone();
-        assert!(trouble.unwrap().contains("internal error"));
+        let state = unlucky.state.borrow();
+        assert!(
+            state.preparations["p"]
+                .trouble()
+                .unwrap()
+                .contains("internal error")
+        );
         assert!(other.state.borrow().last_problem.is_none());
     }
 

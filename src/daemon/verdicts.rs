@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::metrics::Metrics;
 use crate::admission::hold::{self, Hold};
-use crate::admission::{Admission, Refusal, Remark, Supply, Verdict, given};
+use crate::admission::{Admission, Injected, Refusal, Skipped, Verdict, given};
 use crate::clients::nri::{Adjustment, Sandbox, wire};
 use crate::providers::plan::Mount;
 use crate::sidecars::start::hook;
@@ -34,18 +34,18 @@ pub(super) fn record(verdict: &Verdict<'_>, sandbox: &Sandbox, container: &str, 
         tracing::warn!(pod, container, %provider, reason, "would refuse");
         metrics.observed(namespace, provider, "refuse");
     }
-    for Remark { provider, reason } in &admission.unchecked {
+    for Skipped { provider, reason } in &admission.unchecked {
         tracing::warn!(pod, container, %provider, reason, "starting without a look at its ServiceAccount, as failClosed allows");
         metrics.bare(namespace, provider, "account_unread");
     }
-    for Supply {
+    for Injected {
         provider, reason, ..
     } in &admission.would_inject
     {
         tracing::info!(pod, container, %provider, reason, "would inject");
         metrics.observed(namespace, provider, "inject");
     }
-    for Supply {
+    for Injected {
         provider, reason, ..
     } in &admission.injections
     {
@@ -64,7 +64,7 @@ pub(super) fn record(verdict: &Verdict<'_>, sandbox: &Sandbox, container: &str, 
         let reasons = admission
             .passed_over
             .iter()
-            .map(|remark| format!("{}: {}", remark.provider, remark.reason));
+            .map(|skipped| format!("{}: {}", skipped.provider, skipped.reason));
         let reason = reasons.collect::<Vec<_>>().join("; ");
         tracing::info!(pod, container, reason, "nothing to inject");
     }
@@ -91,13 +91,13 @@ fn adjustment(admission: &Admission<'_>, folder: &Path, termination_log: &str) -
     let providers: Vec<_> = admission
         .injections
         .iter()
-        .map(|supply| supply.provider)
+        .map(|injected| injected.provider)
         .collect();
     let mut adjustment = Adjustment {
         annotations: given::annotations(&providers),
         ..Adjustment::default()
     };
-    for Supply { injection, .. } in &admission.injections {
+    for Injected { injection, .. } in &admission.injections {
         let variables = injection
             .env
             .iter()
@@ -170,16 +170,16 @@ mod tests {
             mounts: vec![mount],
             ..Injection::default()
         };
-        let supply = |provider| {
-            vec![Supply {
+        let injected = |provider| {
+            vec![Injected {
                 provider,
                 injection: &injection,
                 reason: "",
             }]
         };
         let admission = Admission {
-            injections: supply("real"),
-            would_inject: supply("observed"),
+            injections: injected("real"),
+            would_inject: injected("observed"),
             ..Admission::default()
         };
         let adjustment = answer(&Verdict::Start(admission), Path::new("/pod"), "").unwrap();

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::metrics::Metrics;
 use super::pods::Entry;
-use crate::admission::hold::{Start, Waiting};
+use crate::admission::hold::{WaitState, Waiting};
 use crate::clients::cri::{Observed, Run, State};
 use crate::host::store::Folder;
 use crate::model::config::{Config, Mode};
@@ -18,10 +18,10 @@ use crate::model::pod::Pod;
 use crate::providers::Services;
 use crate::sidecars::ending::Facts;
 use crate::sidecars::start::hook::Record;
-use crate::sidecars::start::plan::{Plan, Wait};
+use crate::sidecars::start::plan::{Wait, WaitPlan};
 use crate::sidecars::start::probe::Allowance;
 use crate::sidecars::start::probes::Probes;
-use crate::sidecars::start::progress::{Evidence, Progress, assess};
+use crate::sidecars::start::progress::{Evidence, Readiness, assess};
 use crate::sidecars::start::round;
 use crate::sidecars::start::support::{Support, Survey};
 
@@ -71,7 +71,7 @@ pub(super) async fn run(
         if record.is_some() || entry.reading(&config).plan.is_some() {
             break;
         }
-        publish(entry, Start::Free, None);
+        publish(entry, WaitState::Free, None);
         tokio::select! {
             _ = objects.changed() => {}
             _ = configs.changed() => {}
@@ -85,12 +85,15 @@ pub(super) async fn run(
         record,
         mistakes: Vec::new(),
         hook_support: None,
-        probes: Probes::new(services.cri.clone(), services.shared(Allowance::default)),
+        probes: Probes::new(
+            services.cri.clone(),
+            services.shared.get(Allowance::default),
+        ),
         failed_mains: BTreeSet::new(),
         began: None,
         last_event: Instant::now(),
     };
-    Box::pin(waiter.until_over()).await;
+    waiter.until_over().await;
     std::future::pending().await
 }
 
@@ -118,13 +121,13 @@ fn report_error(entry: &Entry, error: &anyhow::Error) {
 }
 
 /// Tells the NRI handler, and `bookend status`.
-fn publish(entry: &Entry, start: Start, status: Option<String>) {
+fn publish(entry: &Entry, start: WaitState, status: Option<String>) {
     entry.state.send_if_modified(|state| {
-        let was_unplanned = matches!(state.start, Start::Unplanned);
+        let was_unplanned = matches!(state.start, WaitState::Unplanned);
         state.start = start;
         state.start_status = status;
         // Only then can a handler or the waker be waiting for this.
-        was_unplanned || !state.last_tries.is_empty()
+        was_unplanned || state.containers.refused_tries().next().is_some()
     });
 }
 
@@ -155,7 +158,7 @@ impl Waiter<'_> {
 
     async fn look(&mut self, config: &Arc<Config>) -> Result<Next> {
         if let Some(record) = &self.record
-            && record.progress == Progress::Ready
+            && record.progress == Readiness::Ready
         {
             return self
                 .look_after_release(record.ready_runs.clone(), config)
@@ -163,11 +166,11 @@ impl Waiter<'_> {
         }
         let reading = self.entry.reading(config);
         let pod = &reading.pod;
-        let turned_off = Plan {
+        let turned_off = WaitPlan {
             wait: Err("it has been turned off".into()),
             mistakes: Vec::new(),
         };
-        let Plan { wait, mistakes } = reading.plan.as_ref().unwrap_or(&turned_off);
+        let WaitPlan { wait, mistakes } = reading.plan.as_ref().unwrap_or(&turned_off);
         self.report_mistakes(mistakes);
         match (wait, &self.record) {
             (Err(why), None) => Ok(self.set_free(&format!("no wait: {why}"), Next::AtAnEvent)),
@@ -188,7 +191,7 @@ impl Waiter<'_> {
         ready_runs: Vec<String>,
         config: &Arc<Config>,
     ) -> Result<Next> {
-        if matches!(self.entry.state.borrow().start, Start::Unplanned) {
+        if matches!(self.entry.state.borrow().start, WaitState::Unplanned) {
             self.set_free("the wait for the sidecars is over", Next::AtAnEvent);
         }
         if ready_runs.is_empty() {
@@ -196,7 +199,7 @@ impl Waiter<'_> {
         }
         let reading = self.entry.reading(config);
         let pod = &reading.pod;
-        let Some(Plan { wait: Ok(wait), .. }) = &reading.plan else {
+        let Some(WaitPlan { wait: Ok(wait), .. }) = &reading.plan else {
             return Ok(Next::AtAnEvent);
         };
         if config.mode_in(&pod.metadata.namespace) != Mode::Enforce
@@ -219,7 +222,12 @@ impl Waiter<'_> {
     }
 
     fn nri_shows_running(&self, id: &str) -> bool {
-        self.entry.state.borrow().running.contains_key(id)
+        self.entry
+            .state
+            .borrow()
+            .containers
+            .running()
+            .any(|run| run.id == id)
     }
 
     fn when_cri_has_caught_up(&self, observed: &Observed) -> Next {
@@ -237,18 +245,17 @@ impl Waiter<'_> {
         tracing::info!(pod = self.entry.name(), reason, "waiting again");
         self.record = Some(Record {
             earlier_runs,
-            ..Record::new(Vec::new(), Progress::Waiting(reason.into()))
+            ..Record::new(Vec::new(), Readiness::Waiting(reason.into()))
         });
         self.began = None;
         self.hook_support = None;
-        self.entry.state.send_modify(|state| {
-            state.attempts.clear();
-            state.created.clear();
-        });
+        self.entry
+            .state
+            .send_modify(|state| state.containers.begin_round_of_wait());
     }
 
     fn set_free(&self, status: &str, next: Next) -> Next {
-        publish(self.entry, Start::Free, Some(status.into()));
+        publish(self.entry, WaitState::Free, Some(status.into()));
         next
     }
 
@@ -264,7 +271,11 @@ impl Waiter<'_> {
         }
         let status = format!("would wait, but for mode: observe: {reason}");
         let mains = wait.mains.clone();
-        publish(self.entry, Start::Observed { mains, reason }, Some(status));
+        publish(
+            self.entry,
+            WaitState::Observed { mains, reason },
+            Some(status),
+        );
         Next::AtAnEvent
     }
 
@@ -308,12 +319,12 @@ impl Waiter<'_> {
         });
         let status = match &progress {
             _ if have_mains_failed => "failed: the main containers did not start".into(),
-            Progress::Ready => {
+            Readiness::Ready => {
                 let ready_runs = round::running_sidecars(wait, &runs);
                 return self.release(ready_runs, config, "ready", "the sidecars are ready");
             }
-            Progress::Waiting(why) => format!("waiting: {why}"),
-            Progress::Failed(why) => format!("failed: {why}"),
+            Readiness::Waiting(why) => format!("waiting: {why}"),
+            Readiness::Failed(why) => format!("failed: {why}"),
         };
         self.probes.follow(wait, &runs);
 
@@ -331,7 +342,7 @@ impl Waiter<'_> {
             timeout: wait.timeout,
             hook,
         };
-        publish(self.entry, Start::Waiting(waiting), Some(status));
+        publish(self.entry, WaitState::Waiting(waiting), Some(status));
         Ok(if has_begun && !have_mains_failed {
             Next::After(LOOK_PERIOD)
         } else {
@@ -348,16 +359,16 @@ impl Waiter<'_> {
         self.release(Vec::new(), config, "cancelled", reason)
     }
 
-    fn assess(&self, wait: &Wait, facts: Facts<'_>, earlier_runs: &[String]) -> Progress {
+    fn assess(&self, wait: &Wait, facts: Facts<'_>, earlier_runs: &[String]) -> Readiness {
         // This also ends a held container whose stop signal runc would ignore.
         if self.entry.object.borrow().is_terminating() {
-            return Progress::Failed("the pod is being deleted".into());
+            return Readiness::Failed("the pod is being deleted".into());
         }
         let answers = self.probes.answers();
         let evidence = Evidence {
             facts,
             earlier_runs,
-            created: &self.entry.state.borrow().created,
+            created: &self.entry.state.borrow().containers.last_asked(),
             answers: &answers.borrow(),
         };
         assess(wait, &evidence)
@@ -370,7 +381,7 @@ impl Waiter<'_> {
         if let Some(known) = &self.hook_support {
             return known.clone();
         }
-        let survey = self.services.shared(Survey::default);
+        let survey = self.services.shared.get(Survey::default);
         let context = self.folder.context(&config.tokens.selinux_context);
         let support = survey.support(&self.services.cri, context).await;
         let support = support.map_err(|error| format!("{error:#}"));
@@ -398,7 +409,7 @@ impl Waiter<'_> {
         let is_awaited = mains.is_some();
         let record = Record {
             ready_runs,
-            ..Record::new(mains.unwrap_or_default(), Progress::Ready)
+            ..Record::new(mains.unwrap_or_default(), Readiness::Ready)
         };
         match self.save(record.clone(), config) {
             Err(error) if is_awaited => return Err(error),
@@ -420,7 +431,7 @@ impl Waiter<'_> {
         let Some(record) = &self.record else {
             return;
         };
-        let (Progress::Waiting(reason) | Progress::Failed(reason)) = &record.progress else {
+        let (Readiness::Waiting(reason) | Readiness::Failed(reason)) = &record.progress else {
             return;
         };
         for (container, run) in runs.runs.iter().filter(|(name, _)| mains.contains(name)) {
@@ -493,7 +504,7 @@ mod tests {
         assert!(problem.unwrap().contains("cannot read"));
 
         fs::remove_dir(&in_its_place).unwrap();
-        let record = Record::new(vec!["main".into()], Progress::Waiting("db".into()));
+        let record = Record::new(vec!["main".into()], Readiness::Waiting("db".into()));
         fs::write(&in_its_place, serde_json::to_vec(&record).unwrap()).unwrap();
         assert_eq!(reading.await, Some(record));
     }

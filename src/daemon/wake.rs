@@ -8,16 +8,13 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use prost::Message;
 use tokio::time::{sleep, timeout};
 
 use super::creation::Creation;
-use super::pods::{Entry, State};
+use super::pods::{Entry, PodState};
 use super::tasks::Tasks;
 use crate::admission::{Cause, Verdict};
 use crate::clients::cri::Cri;
-use crate::clients::nri::{Container, Sandbox};
-use crate::model::pod::is_reference;
 use crate::model::time::Moment;
 
 /// Kubelet lists the containers once a second, and has to see the placeholder before it can miss it.
@@ -30,38 +27,9 @@ const LONGEST_WAIT: Duration = Duration::from_secs(8);
 /// One that is older was left by a daemon that has ended.
 const ABANDONED_AFTER: Duration = Duration::from_secs(15);
 
-/// Kubelet's last try at a container, as NRI told of it.
-pub(super) struct Refused {
-    pub sandbox: Sandbox,
-    pub container: Container,
-}
-
-impl Refused {
-    /// Of the container's variables, admission needs only the references.
-    pub(super) fn new(sandbox: &Sandbox, container: &Container) -> Self {
-        let references = container
-            .variables()
-            .filter(|(_, value)| is_reference(value))
-            .map(|(name, value)| format!("{name}={value}").into_bytes());
-        Self {
-            sandbox: sandbox.clone(),
-            container: Container {
-                name: container.name.clone(),
-                annotations: container.annotations.clone(),
-                env: references.collect(),
-                ..Container::default()
-            },
-        }
-    }
-
-    pub(super) fn bytes(&self) -> usize {
-        self.sandbox.encoded_len() + self.container.encoded_len()
-    }
-}
-
-/// What would become of kubelet's next try. A pod has the best of its containers' prospects.
+/// What would become of kubelet's next try. A pod has the best of its containers'.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
-enum Prospect {
+enum NextTry {
     NothingWaits,
     /// Only a person can change the answer.
     Invalid,
@@ -69,7 +37,7 @@ enum Prospect {
     CanStart,
 }
 
-impl Prospect {
+impl NextTry {
     fn of(verdict: &Verdict<'_>) -> Self {
         let Verdict::Refuse(refusals) = verdict else {
             return Self::CanStart;
@@ -94,20 +62,20 @@ pub(super) struct Waker<'a> {
 impl Waker<'_> {
     pub(super) async fn run(self) -> Infallible {
         // Most waits are short. So for a pod's first, the placeholder is made ahead, and only has to be removed.
-        self.until(|prospect| prospect >= Prospect::NotYet).await;
+        self.until(|next_try| next_try >= NextTry::NotYet).await;
         sleep(SECOND_TRY).await;
         loop {
-            if let Err(error) = Box::pin(self.wake()).await {
+            if let Err(error) = self.wake().await {
                 let reason = format!("{error:#}");
                 tracing::info!(pod = self.entry.name(), reason, "cannot wake kubelet");
             }
             // Each refusal gets one placeholder at most.
-            if self.prospect(&self.entry.state.borrow()) == Prospect::CanStart {
+            if self.next_try(&self.entry.state.borrow()) == NextTry::CanStart {
                 self.entry
                     .state
-                    .send_modify(|state| state.last_tries.clear());
+                    .send_modify(|state| state.containers.forget_refused_tries());
             }
-            self.until(|prospect| prospect == Prospect::CanStart).await;
+            self.until(|next_try| next_try == NextTry::CanStart).await;
         }
     }
 
@@ -127,7 +95,7 @@ impl Waker<'_> {
             .create_placeholder(&pod.metadata, &sandbox, image)
             .await?;
         sleep(UNTIL_SEEN).await;
-        let is_over = self.until(|prospect| prospect != Prospect::NotYet);
+        let is_over = self.until(|next_try| next_try != NextTry::NotYet);
         let _ = timeout(LONGEST_WAIT, is_over).await;
         self.cri.remove_placeholder(id).await?;
         tracing::info!(pod = pod.full_name(), "woke kubelet");
@@ -138,12 +106,12 @@ impl Waker<'_> {
     /// Its sandbox's id, and its name.
     fn first_refused(&self) -> Option<(String, String)> {
         let state = self.entry.state.borrow();
-        let (name, refused) = state.last_tries.first_key_value()?;
-        Some((refused.sandbox.id.clone(), name.clone()))
+        let refused = state.containers.refused_tries().next()?;
+        Some((refused.sandbox.id.clone(), refused.container.name.clone()))
     }
 
-    fn prospect(&self, state: &State) -> Prospect {
-        let each = state.last_tries.values().map(|refused| {
+    fn next_try(&self, state: &PodState) -> NextTry {
+        let each = state.containers.refused_tries().map(|refused| {
             let creation = Creation::new(
                 self.tasks,
                 &refused.sandbox,
@@ -151,16 +119,16 @@ impl Waker<'_> {
                 self.entry,
                 state,
             );
-            Prospect::of(&creation.verdict(state))
+            NextTry::of(&creation.verdict(state))
         });
-        each.max().unwrap_or(Prospect::NothingWaits)
+        each.max().unwrap_or(NextTry::NothingWaits)
     }
 
-    async fn until(&self, is_wanted: impl Fn(Prospect) -> bool) {
+    async fn until(&self, is_wanted: impl Fn(NextTry) -> bool) {
         let mut states = self.entry.state.subscribe();
         // The entry outlives this call, so the wait cannot fail.
         let _ = states
-            .wait_for(|state| is_wanted(self.prospect(state)))
+            .wait_for(|state| is_wanted(self.next_try(state)))
             .await;
     }
 }

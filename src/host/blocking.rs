@@ -6,6 +6,10 @@ use std::io;
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
+    #[cfg(test)]
+    if crate::model::time::simulated::is_on() {
+        return work();
+    }
     tokio::task::spawn_blocking(work)
         .await
         .map_err(io::Error::other)?

@@ -80,7 +80,7 @@ mod tests {
     use crate::model::config::Mode;
 
     #[test]
-    fn a_slip_is_reported_and_applied_unless_it_is_ambiguous() {
+    fn a_tolerated_mistake_is_reported_and_applied_unless_it_is_ambiguous() {
         let in_force = config::parse(b"mode: observe").unwrap();
         for (file, is_applied, want_problem) in [
             ("mode: observe", true, None),

@@ -50,6 +50,11 @@ pub fn set_attributes(
         )?;
     }
     file.set_permissions(Permissions::from_mode(access.mode & 0o777))?;
+    // The simulation needs no root.
+    #[cfg(test)]
+    if crate::model::time::simulated::is_on() {
+        return Ok(());
+    }
     fchown(file, Some(access.user), Some(access.group))
 }
 

@@ -143,10 +143,20 @@ impl Folder {
         };
         let record = parse(&json);
         if record.is_none() {
-            let kept = fs::rename(&path, path.with_extension("damaged")).is_ok();
-            tracing::warn!(file = %path.display(), kept, "a state file is damaged; rebuilding it");
+            self.set_aside(name);
         }
         Ok(record)
+    }
+
+    /// Keeps a damaged record under another name.
+    pub(crate) fn set_aside(&self, name: &str) {
+        let path = self.record_path(name);
+        let kept = fs::rename(&path, path.with_extension("damaged")).is_ok();
+        tracing::warn!(file = %path.display(), kept, "a state file is damaged; rebuilding it");
+    }
+
+    pub(crate) fn has(&self, name: &str) -> io::Result<bool> {
+        self.record_path(name).try_exists()
     }
 
     /// Like `read`, for a record that it costs nothing to do without.
@@ -284,9 +294,8 @@ fn overwrite_record(path: &Path, json: &[u8]) -> io::Result<()> {
     file.write_all_at(&padded, 0)
 }
 
-/// The API server's pods are read as text too. To read bytes here would put a second reader of pods in the program.
 fn parse<T: DeserializeOwned>(json: &[u8]) -> Option<T> {
-    serde_json::from_str(str::from_utf8(json).ok()?).ok()
+    serde_json::from_slice(json).ok()
 }
 
 #[cfg(test)]

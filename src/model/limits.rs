@@ -112,8 +112,8 @@ const fn rate(per_second: f64, burst: f64) -> Rate {
 
 // The budgets. Each assured rate is the node's over 250 pods, so a full node of modest pods stays within the node's.
 
-/// Seconds of the daemon's processor time for a pod's Vault session, its listener and its metadata endpoint. The bursts are
-/// short, because the daemon has two threads for all such work.
+/// Seconds of the worker's processor time for a pod's Vault session, its listener and its metadata endpoint, and again of the
+/// core's for the worker's requests. The bursts are short, because the worker has two threads for all such work.
 pub(crate) const PROCESSOR: Budget<Rate> = Budget {
     assured: rate(0.004, 0.1),
     pod: rate(0.25, 0.1),
@@ -173,6 +173,27 @@ pub(crate) const FILE_BYTES: Budget<usize> = Budget {
 };
 /// The shortest time between two look-ups of one name, for the whole node.
 pub(crate) const LOOK_UP_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The worker's address space. The node's budgets of bytes come to a third of it.
+pub(crate) const WORKER_MEMORY_BYTES: u64 = 768 << 20;
+pub(crate) const WORKER_DESCRIPTORS: u64 = 16 << 10;
+/// Bytes in one of the worker's requests for a pod. The largest is a session, which JSON can make twice as long.
+pub(crate) const WORKER_MESSAGE_BYTES: usize = 40 << 20;
+/// Bytes in the requests that the core is reading or carrying out.
+pub(crate) const MESSAGE_BYTES: Budget<usize> = Budget {
+    assured: 256 << 10,
+    pod: WORKER_MESSAGE_BYTES,
+    node: 96 << 20,
+};
+/// The same, for the requests that are for no pod.
+pub(crate) const WORKER_NODE_MESSAGE_BYTES: usize = 256 << 10;
+/// Requests on one link that the core carries out at once.
+pub(crate) const WORKER_REQUESTS: usize = 2 * METADATA_CONNECTIONS;
+/// Characters in a reason that the worker gives for a pod.
+pub(crate) const WORKER_REASON_CHARACTERS: usize = 4000;
+/// Lines of the worker's log a second and at once, and the bytes in one. Other lines are dropped.
+pub(crate) const WORKER_LOG_RATE: Rate = rate(200.0, 2000.0);
+pub(crate) const WORKER_LOG_LINE_BYTES: u64 = 16 << 10;
 
 /// Pods that `explain` and `check` take. Kubernetes supports 150,000.
 pub(crate) const PODS: usize = 200_000;

@@ -3,6 +3,7 @@
 pub(crate) mod access;
 pub(crate) mod bucket;
 pub(crate) mod check;
+pub(crate) mod checkup;
 pub(crate) mod config;
 pub(crate) mod limits;
 pub(crate) mod object;

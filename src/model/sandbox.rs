@@ -10,3 +10,10 @@ pub struct Network {
     pub namespace: Option<String>,
     pub runtime_handler: String,
 }
+
+/// Whether a runtime's handler or program has the name of one that gives a pod a kernel of its own.
+pub(crate) fn is_sandboxed(name: &str) -> bool {
+    ["gvisor", "kata", "runsc"]
+        .iter()
+        .any(|runtime| name.contains(runtime))
+}

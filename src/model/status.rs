@@ -48,6 +48,54 @@ pub(crate) struct Status {
     /// `nri.maxContainerSize`, in bytes.
     #[serde(default)]
     pub max_container_size: Option<usize>,
+    /// Version 0.1.0 has no worker.
+    #[serde(default)]
+    pub worker: Option<WorkerStatus>,
+}
+
+/// The unprivileged process that speaks to secret stores and serves pods.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct WorkerStatus {
+    pub state: WorkerState,
+    pub pid: Option<u32>,
+    /// How often one has been lost since the daemon started, and how the last was.
+    pub failures: u64,
+    pub last_failure: Option<String>,
+    pub panics: u64,
+    pub heap_bytes: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum WorkerState {
+    /// No pod needs it.
+    #[default]
+    Idle,
+    Running,
+    /// A pod needs it, and it has ended or does not answer.
+    Failing,
+}
+
+impl WorkerStatus {
+    pub(crate) fn problem(&self) -> Option<&str> {
+        let failure = self.last_failure.as_deref();
+        failure.filter(|_| self.state == WorkerState::Failing)
+    }
+}
+
+impl fmt::Display for WorkerStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let failure = self.last_failure.as_deref().unwrap_or_default();
+        match (self.state, self.failures) {
+            (WorkerState::Failing, _) => write!(f, "FAILING: {failure}"),
+            (WorkerState::Idle, _) => write!(f, "not needed"),
+            (WorkerState::Running, 0) => write!(f, "running"),
+            (WorkerState::Running, lost) => {
+                write!(f, "running, after {lost} were lost; of the last, {failure}")
+            }
+        }
+    }
 }
 
 /// What a registration with NRI would come to, as the node was last measured.
@@ -60,6 +108,10 @@ pub(crate) struct NextRegistration {
 }
 
 impl Status {
+    pub(crate) fn worker_problem(&self) -> Option<&str> {
+        self.worker.as_ref()?.problem()
+    }
+
     pub(crate) fn registration_problem(&self) -> Option<&String> {
         self.next_registration.as_ref()?.problem.as_ref()
     }
@@ -137,6 +189,9 @@ impl fmt::Display for Status {
         writeln!(f, "NRI:        {}", self.nri.detail)?;
         writeln!(f, "API server: {}", self.api_server.detail)?;
         writeln!(f, "Gate:       {}", lower_case(self.gate))?;
+        if let Some(worker) = &self.worker {
+            writeln!(f, "Worker:     {worker}")?;
+        }
         if self.gate == GateState::Running && self.gate_supervised == Some(false) {
             writeln!(
                 f,
@@ -171,36 +226,40 @@ impl fmt::Display for Status {
     }
 }
 
+impl PodStatus {
+    /// All that is said of the pod below its name.
+    pub(crate) fn lines(&self, is_shown: impl Fn(&Identity) -> bool) -> Vec<String> {
+        let identities = self.identity.iter().filter(|identity| is_shown(identity));
+        let mut lines: Vec<_> = identities.map(Identity::to_string).collect();
+        if let Some(start) = &self.start {
+            lines.push(format!("start     {start}"));
+        }
+        lines.push(format!("sidecars  {}", self.sidecars));
+        if !self.bare.is_empty() {
+            let names = self.bare.join(", ");
+            lines.push(format!("BARE      {names} started without identity"));
+        }
+        if let Some(problem) = &self.last_problem {
+            lines.push(format!("problem   {problem}"));
+        }
+        lines
+    }
+}
+
 impl fmt::Display for PodStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}/{}", self.namespace, self.name)?;
-        for Identity {
-            provider,
-            state,
-            detail,
-            expires,
-        } in &self.identity
-        {
-            let expires = expires
-                .as_ref()
-                .map(|at| format!(", expires {at}"))
-                .unwrap_or_default();
-            writeln!(f, "  {provider:<9} {state}{expires} ({detail})")?;
+        let mut lines = self.lines(|_| true).into_iter();
+        lines.try_for_each(|line| writeln!(f, "  {line}"))
+    }
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:<9} {}", self.provider, self.state)?;
+        if let Some(at) = &self.expires {
+            write!(f, ", expires {at}")?;
         }
-        if let Some(start) = &self.start {
-            writeln!(f, "  start     {start}")?;
-        }
-        writeln!(f, "  sidecars  {}", self.sidecars)?;
-        if !self.bare.is_empty() {
-            writeln!(
-                f,
-                "  BARE      {} started without identity",
-                self.bare.join(", ")
-            )?;
-        }
-        if let Some(problem) = &self.last_problem {
-            writeln!(f, "  problem   {problem}")?;
-        }
-        Ok(())
+        write!(f, " ({})", self.detail)
     }
 }

@@ -14,6 +14,10 @@ impl Moment {
     pub(crate) const NEVER: Self = Self(u64::MAX);
 
     pub fn now() -> Self {
+        #[cfg(test)]
+        if let Some(now) = simulated::now() {
+            return now;
+        }
         SystemTime::now().into()
     }
 
@@ -92,6 +96,37 @@ impl Backoff {
 
     pub fn reset(&mut self) {
         self.next = self.first;
+    }
+}
+
+/// Makes the wall clock of one thread follow its runtime's paused clock.
+#[cfg(test)]
+pub(crate) mod simulated {
+    use std::cell::Cell;
+
+    use tokio::time::Instant;
+
+    use super::Moment;
+
+    pub(crate) const BEGINNING: Moment = Moment(1_800_000_000_000);
+
+    thread_local!(static BEGAN: Cell<Option<Instant>> = const { Cell::new(None) });
+
+    pub(crate) fn begin() {
+        BEGAN.set(Some(Instant::now()));
+    }
+
+    pub(crate) fn end() {
+        BEGAN.set(None);
+    }
+
+    /// In a simulation nothing may wait for another thread, since the clock would not wait too.
+    pub(crate) fn is_on() -> bool {
+        BEGAN.get().is_some()
+    }
+
+    pub(super) fn now() -> Option<Moment> {
+        Some(BEGINNING.plus(BEGAN.get()?.elapsed()))
     }
 }
 

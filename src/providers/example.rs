@@ -8,6 +8,7 @@ use super::token::TokenFile;
 use super::{Explainer, Keeper, Keys, Planner, Prerequisites, Scope, Selector, Trigger};
 use crate::model::config::Namespaces;
 use crate::model::pod::{Pod, ServiceAccount, is_on};
+use crate::providers::mistake::Mistake;
 
 const LABEL: &str = "example.com/token";
 const SKIP: &str = "example.com/skip-containers";
@@ -44,7 +45,7 @@ impl Planner for Example {
         false
     }
 
-    fn plan(&self, pod: &Pod, _: &ServiceAccount) -> Result<Plan, String> {
+    fn plan(&self, pod: &Pod, _: &ServiceAccount) -> Result<Plan, Mistake> {
         let mut grant = Grant {
             reason: format!("the pod has the label {LABEL}"),
             token: Some(TokenFile::new(pod, AUDIENCE, 3600, "example/token")),

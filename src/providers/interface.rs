@@ -2,13 +2,15 @@
 
 #[cfg(node)]
 use {
-    super::Services, super::keep::Assignment, crate::host::store::Folder, std::convert::Infallible,
+    super::Services, super::keep::Assignment, super::wall::worker::WorkerTask,
+    crate::host::store::Folder, std::convert::Infallible,
 };
 
 use anyhow::Result;
 use futures_util::future::BoxFuture;
 
 use super::Trigger;
+use super::mistake::Mistake;
 use super::plan::{Grant, Plan};
 use crate::model::config::{Config, Namespaces};
 use crate::model::limits;
@@ -50,7 +52,7 @@ pub(crate) trait Planner: Selector {
     fn needs_account(&self, pod: &Pod) -> bool;
 
     /// An error refuses the pod, and is shown in its events.
-    fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, String>;
+    fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, Mistake>;
 
     /// What the pod's manifest needs before the grant can be carried out. It has to be quick.
     fn changes(&self, _pod: &Pod, _grant: &Grant) -> Vec<Change> {
@@ -69,6 +71,12 @@ pub(crate) trait Keeper: Selector {
     #[cfg(node)]
     fn keep<'a>(&'a self, work: Assignment<'a>) -> BoxFuture<'a, Infallible> {
         Box::pin(work.keep_token(self.name()))
+    }
+
+    /// Runs in the worker, and does what `keep` has delegated. All that reads what a tenant or a server sends belongs here.
+    #[cfg(node)]
+    fn work<'a>(&'a self, _task: WorkerTask<'a>) -> BoxFuture<'a, Result<Infallible>> {
+        Box::pin(async { anyhow::bail!("{} has no work for the worker", self.name()) })
     }
 
     /// Whether the keeper sets something up in the pod's sandbox, which every container has to wait for.
@@ -192,7 +200,7 @@ impl std::fmt::Display for Change {
 
 #[derive(Default)]
 pub(crate) struct Review {
-    pub faults: Vec<String>,
+    pub faults: Vec<Mistake>,
     /// The objects that it would have had to see.
     pub unread: Vec<ObjectName>,
     /// Files that only the objects show, as containers see them.
@@ -257,9 +265,9 @@ impl dyn Provider + '_ {
     fn plan_within_limits(&self, pod: &Pod, account: &ServiceAccount) -> Plan {
         let limit = limits::CONTAINERS;
         match self.plan(pod, account) {
-            Ok(Plan::Grant(_)) if pod.all_containers().count() > limit => Plan::Refuse(format!(
-                "the pod has more than {limit} containers, the limit"
-            )),
+            Ok(Plan::Grant(_)) if pod.all_containers().count() > limit => {
+                Plan::Refuse(format!("the pod has more than {limit} containers, the limit").into())
+            }
             Ok(plan) => plan,
             Err(why) => Plan::Refuse(why),
         }

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::Services;
 use super::plan::Grant;
-use super::starts::{Answer, Inbox, Notice};
+use super::questions::{Answer, Notices};
 use super::token::{Life, TokenFile};
 use crate::clients::cluster::Cluster;
 use crate::host::files::{Access, FileAttributes};
@@ -22,7 +23,7 @@ use crate::model::sandbox::Network;
 use crate::model::time::{Backoff, Moment};
 
 /// What a keeper tells the daemon.
-#[derive(Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum Progress {
     /// The folders to mount exist.
     Mounted,
@@ -54,7 +55,7 @@ pub(crate) struct Assignment<'a> {
     /// The pod's sandbox, once the runtime has told of one.
     pub network: &'a watch::Receiver<Option<Network>>,
     /// These two are for containers whose injection has `at_start`.
-    pub notices: &'a Inbox<Notice>,
+    pub notices: &'a Notices,
     /// Sets or withdraws the answer for the container of this name.
     pub answer: &'a (dyn Fn(&str, Option<Answer>) + Sync),
 }
@@ -64,7 +65,9 @@ impl Assignment<'_> {
     pub(crate) async fn keep_token(self, provider: &str) -> Infallible {
         if !self.grant.files.is_empty() {
             let write = || std::future::ready(self.write_files());
-            Box::pin(Retry::new(WAITING_POD_RETRY).until_ok(self.task.report, write)).await;
+            Retry::new(WAITING_POD_RETRY)
+                .until_ok(self.task.report, write)
+                .await;
         }
         let Some(file) = &self.grant.token else {
             (self.task.report)(Progress::Ready(None));
@@ -104,8 +107,8 @@ impl Retry {
         }
     }
 
-    /// Gives the first failure that no longer counts as passing.
-    pub async fn past_passing<T, F: Future<Output = Result<T>>>(
+    /// Tries until the call succeeds, or has been failing for longer than its grace.
+    pub(crate) async fn within_grace<T, F: Future<Output = Result<T>>>(
         &mut self,
         call: impl Fn() -> F,
     ) -> Result<T> {
@@ -131,7 +134,7 @@ impl Retry {
         call: impl Fn() -> F,
     ) -> T {
         loop {
-            match self.past_passing(&call).await {
+            match self.within_grace(&call).await {
                 Ok(value) => return value,
                 Err(error) => report(Progress::Trouble(format!("{error:#}"))),
             }
@@ -175,7 +178,7 @@ impl PodTask<'_> {
 
     /// `record` names the state file for the token's life.
     pub async fn token(&self, cluster: &Cluster, spec: &TokenFile, record: &str) -> Infallible {
-        let mut life = Box::pin(stored::<Life>(self.folder, record, self.report))
+        let mut life = stored::<Life>(self.folder, record, self.report)
             .await
             .filter(|_| self.folder.path.join(&spec.file).exists());
         let max_age = self.config().tokens.max_age.0;
@@ -203,7 +206,9 @@ impl PodTask<'_> {
                 WAITING_POD_RETRY
             });
             life = Some(
-                Box::pin(retry.until_ok(self.report, || self.mint(cluster, spec, record))).await,
+                retry
+                    .until_ok(self.report, || self.mint(cluster, spec, record))
+                    .await,
             );
         }
     }
@@ -266,7 +271,7 @@ mod tests {
             };
             assert_eq!(
                 Retry::new(WAITING_POD_RETRY)
-                    .past_passing(call)
+                    .within_grace(call)
                     .await
                     .is_ok(),
                 passes

@@ -7,6 +7,8 @@ pub(crate) mod aws;
 pub(crate) mod azure;
 #[cfg(node)]
 pub(crate) mod budget;
+#[cfg(node)]
+mod by_type;
 mod defined;
 #[cfg(feature = "example-provider")]
 mod example;
@@ -14,20 +16,21 @@ mod gcp;
 mod interface;
 #[cfg(node)]
 pub(crate) mod keep;
+pub(crate) mod mistake;
 #[cfg(node)]
 mod names;
 pub(crate) mod plan;
+#[cfg(node)]
+pub(crate) mod questions;
 mod removed;
 #[cfg(node)]
-mod sandbox;
-#[cfg(node)]
 mod services;
-#[cfg(node)]
-pub(crate) mod starts;
 pub(crate) mod token;
 mod trigger;
 pub(crate) mod vault;
 pub(crate) mod vault_env;
+#[cfg(node)]
+pub(crate) mod wall;
 
 use std::borrow::Cow;
 

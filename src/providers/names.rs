@@ -1,16 +1,14 @@
-//! Looks up the names of the servers that pods have Bookend call.
+//! Lets all who want a server's addresses share one look-up.
 //!
-//! A look-up by the C library blocks, and cannot be cancelled. So all who want a name share one look-up, which has a
-//! thread of its own. The names are those in the operator's configuration, and that bounds the threads.
+//! A look-up can hang, and cannot be cancelled. The names are those that the operator has given, and that bounds the look-ups.
 
 use std::collections::HashMap;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use parking_lot::Mutex;
-use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::model::limits;
@@ -27,10 +25,6 @@ type Latest = watch::Receiver<Option<Found>>;
 pub(crate) struct Names(Arc<Mutex<HashMap<String, Latest>>>);
 
 impl Names {
-    pub(crate) async fn by_dns(&self, host: &str) -> Result<Vec<SocketAddr>> {
-        self.by(host, ask_dns(host.into())).await
-    }
-
     /// Runs `look_up` only if no other for this host is going on, or has just ended. It outlives its caller.
     pub(crate) async fn by(
         &self,
@@ -69,23 +63,6 @@ fn will_do(latest: &Latest) -> bool {
     found.as_ref().map_or(is_going_on, |found| {
         found.at.elapsed() < limits::LOOK_UP_INTERVAL
     })
-}
-
-async fn ask_dns(host: String) -> Result<Vec<SocketAddr>> {
-    let (sender, answer) = oneshot::channel();
-    std::thread::Builder::new()
-        .name("look-up".into())
-        .spawn(move || sender.send((host, 0).to_socket_addrs()).is_ok())?;
-    Ok(answer.await??.collect())
-}
-
-impl Resolve for Names {
-    fn resolve(&self, name: Name) -> Resolving {
-        let this = self.clone();
-        Box::pin(
-            async move { Ok(Box::new(this.by_dns(name.as_str()).await?.into_iter()) as Addrs) },
-        )
-    }
 }
 
 #[cfg(test)]

@@ -5,12 +5,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use vecmap::VecMap;
 
+use super::mistake::Mistake;
 use super::token::TokenFile;
 use crate::model::pod::{Container, Pod, ServiceAccount};
 use crate::model::{limits, text};
-
-/// A refusal has these words if no change to the pod or the configuration can lift it.
-pub(crate) const MUST_STAY: &str = "leave this pod to the";
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -18,7 +16,7 @@ pub(crate) enum Plan {
     /// The pod gets nothing, for this reason.
     Nothing(String),
     /// The pod asks for what it cannot have. None of its containers start.
-    Refuse(String),
+    Refuse(Mistake),
     Grant(Box<Grant>),
 }
 
@@ -38,24 +36,7 @@ pub(crate) struct Grant {
     pub notes: Vec<String>,
     /// What else the provider's keeper needs, under keys of the provider's own choice.
     #[serde(flatten)]
-    pub details: VecMap<String, Detail>,
-}
-
-/// Any JSON value. It is kept as text, which takes less memory than a tree.
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-#[serde(from = "Value", into = "Value")]
-pub(crate) struct Detail(Box<str>);
-
-impl From<Value> for Detail {
-    fn from(value: Value) -> Self {
-        Self(value.to_string().into())
-    }
-}
-
-impl From<Detail> for Value {
-    fn from(Detail(text): Detail) -> Self {
-        serde_json::from_str(&text).unwrap_or_default()
-    }
+    pub details: VecMap<String, Value>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -108,12 +89,12 @@ impl Plan {
 
 impl Grant {
     pub(crate) fn detail<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
-        serde_json::from_str(&self.details.get(key)?.0).ok()
+        T::deserialize(self.details.get(key)?).ok()
     }
 
     pub(crate) fn set_detail(&mut self, key: &str, detail: &impl Serialize) -> Result<(), String> {
         let detail = serde_json::to_value(detail).map_err(|error| error.to_string())?;
-        self.details.insert(key.into(), detail.into());
+        self.details.insert(key.into(), detail);
         Ok(())
     }
 

@@ -1,6 +1,7 @@
 //! Stands in for a provider that is no longer in the configuration. It takes no new pods, and keeps the files of those
 //! whose plans are stored.
 
+use super::mistake::Mistake;
 use super::plan::Plan;
 use super::{Explainer, Keeper, Keys, Planner, Prerequisites, Scope, Selector, Trigger};
 use crate::model::pod::{Pod, ServiceAccount};
@@ -32,7 +33,7 @@ impl Planner for Removed {
         false
     }
 
-    fn plan(&self, _: &Pod, _: &ServiceAccount) -> Result<Plan, String> {
+    fn plan(&self, _: &Pod, _: &ServiceAccount) -> Result<Plan, Mistake> {
         Ok(Plan::Nothing(WHY.into()))
     }
 }

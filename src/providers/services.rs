@@ -1,11 +1,11 @@
-//! What the keepers of all the node's pods share.
+//! What the keepers of all the node's pods share, in the core.
 
 use std::sync::Arc;
 
-use hyper::http::Extensions;
-use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use super::by_type::ByType;
+use super::wall::root::{Launch, Worker};
 use crate::clients::cluster::Cluster;
 use crate::clients::cri::Cri;
 use crate::model::config::Config;
@@ -14,8 +14,9 @@ pub(crate) struct Services {
     pub cluster: Arc<Cluster>,
     pub cri: Cri,
     pub config: watch::Receiver<Arc<Config>>,
-    /// The providers' own, by type.
-    shared: Mutex<Extensions>,
+    pub worker: Arc<Worker>,
+    /// The providers' own.
+    pub shared: ByType,
 }
 
 impl Services {
@@ -23,20 +24,15 @@ impl Services {
         cluster: Arc<Cluster>,
         cri: Cri,
         config: watch::Receiver<Arc<Config>>,
+        launch: Launch,
     ) -> Self {
+        let worker = Worker::new(launch, config.clone(), Some(cluster.clone()));
         Self {
             cluster,
             cri,
             config,
-            shared: Mutex::default(),
+            worker: Arc::new(worker),
+            shared: ByType::default(),
         }
-    }
-
-    /// The node's one value of this type, such as a pool of connections. It outlives a reload of the configuration.
-    pub(crate) fn shared<T: Send + Sync + 'static>(&self, make: impl FnOnce() -> T) -> Arc<T> {
-        self.shared
-            .lock()
-            .get_or_insert_with(|| Arc::new(make()))
-            .clone()
     }
 }

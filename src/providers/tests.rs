@@ -52,7 +52,7 @@ fn mounts(plan: &Plan, container: &str) -> Vec<String> {
 fn outcome(plan: &Plan) -> String {
     match plan {
         Plan::Nothing(why) => format!("nothing: {why}"),
-        Plan::Refuse(why) => format!("refuse: {why}"),
+        Plan::Refuse(mistake) => format!("refuse: {}", mistake.why),
         Plan::Grant(grant) => grant
             .token
             .iter()

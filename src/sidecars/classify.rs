@@ -34,9 +34,12 @@ pub(crate) const UNMARKED: &str = "nothing marks it as a sidecar";
 /// Despite its name, Riskified's annotation lists the mains.
 const MAIN_LISTS: [&str; 2] = [MAIN, "riskified.com/main_sidecars"];
 
+/// Its released name.
+pub use self::StopSettings as Manner;
+
 /// How a sidecar is stopped.
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
-pub struct Manner {
+pub struct StopSettings {
     pub order: u8,
     pub delay: Duration,
     /// Without one, what the preStop hook leaves of the pod's grace period.
@@ -51,7 +54,7 @@ pub struct Member {
     pub kind: Kind,
     pub reason: String,
     /// Set for sidecars.
-    pub manner: Option<Manner>,
+    pub manner: Option<StopSettings>,
 }
 
 #[derive(Clone, Debug, Default, Eq, PartialEq)]
@@ -62,6 +65,8 @@ pub struct Roles {
     pub hands_off: Option<String>,
     /// Mistakes in the pod's annotations.
     pub mistakes: Vec<String>,
+    /// Those of them that are about a key which Bookend does not know.
+    pub about_unknown_keys: Vec<String>,
 }
 
 impl Roles {
@@ -74,11 +79,20 @@ impl Roles {
 struct Reader<'a> {
     pod: &'a Pod,
     mistakes: Vec<String>,
+    about_unknown_keys: Vec<String>,
     /// A mistake could get the wrong container stopped, or the right one too early.
     blocks_stop: bool,
 }
 
 impl<'a> Reader<'a> {
+    fn unknown_key(&mut self, key: &str) {
+        let what = format!("{key}{UNKNOWN}");
+        self.mistake(what.clone(), true);
+        if self.mistakes.last() == Some(&what) {
+            self.about_unknown_keys.push(what);
+        }
+    }
+
     fn mistake(&mut self, what: String, blocks_stop: bool) {
         self.blocks_stop |= blocks_stop;
         if self.mistakes.len() < 8 && !self.mistakes.contains(&what) {
@@ -182,7 +196,7 @@ impl<'a> Reader<'a> {
             {
                 Some(name) if self.pod.container(name).is_some() => {}
                 Some(_) => self.mistake(format!("{key} names no container of this pod"), true),
-                None => self.mistake(format!("{key}{UNKNOWN}"), true),
+                None => self.unknown_key(key),
             }
         }
     }
@@ -193,10 +207,10 @@ impl<'a> Reader<'a> {
         sidecar: &Container,
         known: Option<(&Entry, Sign)>,
         config: &config::Sidecars,
-    ) -> Manner {
+    ) -> StopSettings {
         let name = &sidecar.name;
         let entry = known.map(|(entry, _)| entry);
-        Manner {
+        StopSettings {
             order: entry.and_then(|entry| entry.order).unwrap_or(DEFAULT_ORDER),
             delay: self
                 .value_for(DELAY, name, wait)
@@ -273,11 +287,13 @@ pub fn classify(pod: &Pod, config: &config::Sidecars) -> Roles {
             members: Vec::new(),
             hands_off: Some(why.clone()),
             mistakes: vec![why],
+            about_unknown_keys: Vec::new(),
         };
     }
     let mut reader = Reader {
         pod,
         mistakes: Vec::new(),
+        about_unknown_keys: Vec::new(),
         blocks_stop: false,
     };
     // A misspelt sidecar stays a main, which only makes the Job wait. The other two lists protect containers.
@@ -372,6 +388,7 @@ pub fn classify(pod: &Pod, config: &config::Sidecars) -> Roles {
     };
     Roles {
         mistakes: reader.mistakes,
+        about_unknown_keys: reader.about_unknown_keys,
         ..roles
     }
 }

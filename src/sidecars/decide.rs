@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::catalogue::Kind;
-use super::classify::{Manner, Roles};
+use super::classify::{Roles, StopSettings};
 use super::ending::{Facts, policy, restarts};
 use crate::model::pod::{Container, Pod, RestartPolicy};
 use crate::model::runs::{Observed, Run, State};
@@ -15,13 +15,16 @@ use crate::model::time::Moment;
 pub struct Target {
     pub name: String,
     pub run: Run,
-    pub manner: Manner,
+    pub manner: StopSettings,
     /// When its delay is over.
     pub due: Moment,
 }
 
+/// Its released name.
+pub use self::Decision as Verdict;
+
 #[derive(Clone, Debug, Eq, PartialEq)]
-pub enum Verdict {
+pub enum Decision {
     /// Stop nothing for now, for this reason.
     Wait(String),
     Stop(Vec<Target>),
@@ -99,7 +102,7 @@ pub fn decide(
     roles: &Roles,
     observed: &Observed,
     given_up: &BTreeSet<String>,
-) -> Verdict {
+) -> Decision {
     let reported = &pod.status.container_statuses;
     decide_from(
         Facts {
@@ -113,26 +116,30 @@ pub fn decide(
 }
 
 /// For the daemon, which keeps kubelet's report apart from the pod.
-pub(crate) fn decide_from(facts: Facts<'_>, roles: &Roles, given_up: &BTreeSet<String>) -> Verdict {
+pub(crate) fn decide_from(
+    facts: Facts<'_>,
+    roles: &Roles,
+    given_up: &BTreeSet<String>,
+) -> Decision {
     let Facts { pod, observed, .. } = facts;
     if let Some(why) = never(pod, roles) {
-        return Verdict::Wait(why);
+        return Decision::Wait(why);
     }
     if pod.metadata.deletion_timestamp.is_some() {
-        return Verdict::Wait("the pod is being deleted, so kubelet stops its containers".into());
+        return Decision::Wait("the pod is being deleted, so kubelet stops its containers".into());
     }
     let Some(sandbox) = &observed.sandbox else {
-        return Verdict::Wait("the pod has no ready sandbox".into());
+        return Decision::Wait("the pod has no ready sandbox".into());
     };
     if let Some(Container { name, .. }) = facts.restarts_whole_pod() {
-        return Verdict::Wait(format!("the exit of {name} restarts the whole pod"));
+        return Decision::Wait(format!("the exit of {name} restarts the whole pod"));
     }
     let members = || pod.spec.containers.iter().zip(&roles.members);
     let mut ended = Moment(0);
     for (main, _) in members().filter(|(_, member)| member.kind == Kind::Main) {
         match facts.finished(main) {
             Ok(at) => ended = ended.max(at),
-            Err(why) => return Verdict::Wait(format!("{} {why}", main.name)),
+            Err(why) => return Decision::Wait(format!("{} {why}", main.name)),
         }
     }
 
@@ -152,9 +159,10 @@ pub(crate) fn decide_from(facts: Facts<'_>, roles: &Roles, given_up: &BTreeSet<S
                 .is_none_or(|code| restarts(pod, sidecar, code))
         })
         .collect();
-    let Some((first, Manner { order, .. })) = left.iter().min_by_key(|(_, manner)| manner.order)
+    let Some((first, StopSettings { order, .. })) =
+        left.iter().min_by_key(|(_, manner)| manner.order)
     else {
-        return Verdict::Done;
+        return Decision::Done;
     };
     let wave = left
         .iter()
@@ -176,9 +184,9 @@ pub(crate) fn decide_from(facts: Facts<'_>, roles: &Roles, given_up: &BTreeSet<S
         });
     match wave.collect::<Vec<_>>() {
         wave if wave.is_empty() => {
-            Verdict::Wait(format!("the sidecar {} is yet to start", first.name))
+            Decision::Wait(format!("the sidecar {} is yet to start", first.name))
         }
-        wave => Verdict::Stop(wave),
+        wave => Decision::Stop(wave),
     }
 }
 
@@ -228,12 +236,12 @@ mod tests {
             &observed,
             &given_up,
         ) {
-            Verdict::Stop(wave) => wave
+            Decision::Stop(wave) => wave
                 .iter()
                 .map(|target| format!("stop {} at {};", target.name, target.due.0))
                 .collect(),
-            Verdict::Wait(why) => why,
-            Verdict::Done => "done".into(),
+            Decision::Wait(why) => why,
+            Decision::Done => "done".into(),
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::classify::{Roles, classify};
-use super::start::plan::{Plan, plan};
+use super::start::plan::{WaitPlan, plan};
 use crate::model::config::Config;
 use crate::model::pod::Pod;
 
@@ -13,7 +13,7 @@ pub(crate) struct Reading {
     pub pod: Arc<Pod>,
     pub roles: Roles,
     /// `None` where nothing asks for a wait.
-    pub plan: Option<Plan>,
+    pub plan: Option<WaitPlan>,
     config: Arc<Config>,
 }
 

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::catalogue::Kind;
 use super::classify::classify;
-use super::decide::{Verdict, decide};
+use super::decide::{Decision, decide};
 use crate::clients::cri::{Observed, Run, State};
 use crate::model::pod::Pod;
 use crate::model::time::Moment;
@@ -192,7 +192,7 @@ impl World {
     /// What the daemon does on a hint.
     fn wake(&mut self) {
         let roles = classify(&self.pod, &Default::default());
-        let Verdict::Stop(wave) = decide(&self.pod, &roles, &self.observed, &BTreeSet::new())
+        let Decision::Stop(wave) = decide(&self.pod, &roles, &self.observed, &BTreeSet::new())
         else {
             return;
         };

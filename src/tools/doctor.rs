@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 use tokio::sync::watch;
 
@@ -18,6 +18,7 @@ use crate::host::{config_file, store};
 use crate::model::config::{self, Config, ExitCode};
 use crate::model::pod::{Pod, ServiceAccount};
 use crate::model::status::{GateState, STATUS_SOCKET};
+use crate::providers::wall::root::Launch;
 use crate::providers::{self, Services};
 use crate::sidecars::process::Process;
 
@@ -70,11 +71,22 @@ pub(crate) async fn examine(
     }
     report("tmpfs", tmpfs(node.state_dir));
     report("tracing", tracing(&config, &cri).await);
-    let services = Services::new(cluster.clone(), cri, watch::channel(config.clone()).1);
+    let configs = watch::channel(config.clone()).1;
+    let services = Services::new(cluster.clone(), cri, configs, Launch::Process);
     for provider in providers::listed(&config) {
         if let Some(check) = provider.check(&services) {
             report(check.title, check.result.await);
         }
+    }
+    if let Ok(status) = daemon::status(&node.state_dir.join(STATUS_SOCKET)).await
+        && let Some(worker) = status.worker
+    {
+        report(
+            "worker",
+            worker
+                .problem()
+                .map_or(Ok(worker.to_string()), |why| Err(anyhow!("{why}"))),
+        );
     }
     report("gate", gate());
     if let Some(failure) = GateFolder::on_node().setup_failure() {

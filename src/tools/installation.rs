@@ -97,7 +97,7 @@ impl Installation<'_> {
             .exec(self.namespace, &daemon.pod, NAME, &command)
             .await?;
         if stdout.is_empty() {
-            bail!("it printed only {}", text::quote(stderr.trim()));
+            return Err(NoOutput(stderr).into());
         }
         Ok(stdout)
     }
@@ -107,3 +107,15 @@ impl Installation<'_> {
         serde_json::from_str(&json).context("cannot read the daemon's answer")
     }
 }
+
+/// A command printed nothing but this, on its standard error.
+#[derive(Debug)]
+pub(crate) struct NoOutput(String);
+
+impl std::fmt::Display for NoOutput {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "it printed only {}", text::quote(self.0.trim()))
+    }
+}
+
+impl std::error::Error for NoOutput {}

@@ -15,7 +15,7 @@ use crate::clients::operator::Collection;
 use crate::model::config::{Config, Mode};
 use crate::model::object::Objects;
 use crate::model::pod::{Pod, ServiceAccount};
-use crate::model::status::{PodStatus, Status};
+use crate::model::status::{Identity, PodStatus, Status};
 use crate::sidecars::classify::classify;
 use crate::sidecars::hanging::{hang, likely_sidecars};
 
@@ -277,18 +277,10 @@ impl fmt::Display for Answer {
                 writeln!(f, "  {title:<9}  {line}")?;
             }
         }
-        // The first of its lines names the pod, and most of the others are of providers that give it nothing.
-        let view = self
-            .daemon
-            .as_ref()
-            .map(PodStatus::to_string)
-            .unwrap_or_default();
-        for line in view
-            .lines()
-            .skip(1)
-            .filter(|line| !line.contains(" none ("))
-        {
-            writeln!(f, "  daemon   {line}")?;
+        // Most providers give a pod nothing.
+        let is_shown = |identity: &Identity| identity.state != "none";
+        for line in self.daemon.iter().flat_map(|pod| pod.lines(is_shown)) {
+            writeln!(f, "  daemon     {line}")?;
         }
         self.notes
             .iter()

@@ -43,6 +43,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A node's gate has died and has not been replaced. `bookend doctor` says how to bring it back.
+      - alert: BookendWorkerFailing
+        # One that ends again and again is running for most of the time.
+        expr: bookend_worker_failing == 1 or increase(bookend_worker_failures_total[5m]) > 2
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A node's worker keeps failing, so pods there wait for their secrets. `bookend status` says why.
       - alert: BookendRegistrationWouldFail
         expr: bookend_registration_would_fail == 1 or bookend_gate_standing_aside == 1
         for: 10m

@@ -84,7 +84,8 @@ securityContext:
   (list $endpoint "NET_ADMIN" "redirect pods' metadata calls")
   (list $config.vault.address $host "mount each pod's secrets volume, read its emptyDirs, and listen inside it")
   (list $config.vault.address "CHOWN DAC_OVERRIDE FOWNER" "replace secret files that the pod owns")
-  (list $config.vault.address "SETUID SETGID KILL" "run the template renderer as nobody, and signal an app whose secret has changed")
+  (list $config.vault.address "KILL" "signal an app whose secret has changed")
+  (list (or $endpoint $config.vault.address) "SETUID SETGID KILL SYS_CHROOT" "run the worker as nobody and with no files, and end it")
   (list (not .Values.kubelet.kubeconfig) $host "read the kubelet's credentials on the host")
   (list .Values.kubelet.execPlugin $host "run the kubelet's exec plugin on the host") }}
 {{- $reasons := dict }}

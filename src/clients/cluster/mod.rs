@@ -12,27 +12,26 @@ mod transport;
 pub(crate) mod watch;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use hyper::StatusCode;
 use hyper::header::CONTENT_TYPE;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use self::call::Request;
+#[cfg(test)]
+pub(crate) use self::call::Events;
+use self::call::TIMEOUT;
+pub(crate) use self::call::{ApiServer, Request};
 use self::credentials::Credentials;
 pub(crate) use self::kubeconfig::Location;
 pub use super::api::Refusal;
-use super::api::{self, is_forbidden, parse, refused_with};
+use super::api::{self, is_forbidden, parse};
 use crate::model::object::{Contents, ObjectName};
 use crate::model::pod::{Pod, ServiceAccount};
 use crate::model::text;
 use crate::model::time::Moment;
-
-const TIMEOUT: Duration = Duration::from_secs(15);
 
 fn get_request(path: &[&str]) -> Result<Request> {
     Ok(hyper::Request::get(api::path(path)).body(Vec::new())?)
@@ -45,7 +44,7 @@ pub struct Token {
 }
 
 pub struct Cluster {
-    credentials: Arc<Credentials>,
+    server: Box<dyn ApiServer>,
     node: String,
     /// The token file of the DaemonSet's own account, which reads ServiceAccounts where a node may not.
     own_token: Option<PathBuf>,
@@ -63,9 +62,12 @@ impl Cluster {
         node: String,
         own_token: Option<PathBuf>,
     ) -> Self {
-        let credentials = Credentials::new(kubeconfig);
+        Self::of(Box::new(Credentials::new(kubeconfig)), node, own_token)
+    }
+
+    pub(crate) fn of(server: Box<dyn ApiServer>, node: String, own_token: Option<PathBuf>) -> Self {
         Self {
-            credentials,
+            server,
             node,
             own_token,
             own_works: AtomicBool::new(true),
@@ -74,31 +76,20 @@ impl Cluster {
 
     /// Checks that the kubeconfig and what it names can be read, without calling the server.
     pub async fn check(&self) -> Result<()> {
-        self.credentials.check().await
+        self.server.check_credentials().await
     }
 
     /// Renews the credentials ahead of need, so that a pod on a quiet node does not wait for the exec plugin.
     pub(crate) async fn keep_credentials_fresh(&self) -> std::convert::Infallible {
         loop {
             tokio::time::sleep(credentials::RECHECK).await;
-            // The watch reports a failure.
-            let _ = self.credentials.access().await;
+            self.server.renew_credentials().await;
         }
     }
 
     /// Makes a call as the node.
     async fn send(&self, request: Request, limit: Duration) -> Result<String> {
-        let access = self.credentials.access().await?;
-        access
-            .text(request, limit)
-            .await
-            .inspect_err(|error| self.notice_rejection(error))
-    }
-
-    fn notice_rejection(&self, error: &anyhow::Error) {
-        if refused_with(error) == Some(StatusCode::UNAUTHORIZED) {
-            self.credentials.rejected();
-        }
+        self.server.send(request, None, limit).await
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &[&str]) -> Result<T> {
@@ -199,8 +190,12 @@ impl Cluster {
     }
 
     async fn get_as<T: DeserializeOwned>(&self, token: &str, path: &[&str]) -> Result<T> {
-        let access = self.credentials.access().await?.with_only(token);
-        parse(&access.text(get_request(path)?, TIMEOUT).await?)
+        parse(
+            &self
+                .server
+                .send(get_request(path)?, Some(token), TIMEOUT)
+                .await?,
+        )
     }
 
     /// Asks for a token that is bound to the pod. An empty audience is the API server's own.

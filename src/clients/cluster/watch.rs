@@ -7,11 +7,10 @@ use futures_util::StreamExt;
 use hyper::StatusCode;
 use kube::api::{ListParams, VersionMatch, WatchEvent, WatchParams};
 use serde::Deserialize;
-use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::time::Instant;
 
-use super::{Cluster, TIMEOUT};
+use super::Cluster;
 use crate::clients::api::{parse, refused_with};
 use crate::model::pod::{Meta, Pod};
 use crate::model::time::Backoff;
@@ -138,20 +137,9 @@ impl Cluster {
             .timeout(seconds);
         let request = kube::core::Request::new(PODS).watch(&parameters, &from)?;
         let deadline = Instant::now() + Duration::from_secs(seconds.into()) + WATCH_MARGIN;
-        let access = self.credentials.access().await?;
-        let opened = access
-            .within(
-                TIMEOUT,
-                access.client.request_events::<Value>(access.sign(request)?),
-            )
-            .await;
-        let mut events = std::pin::pin!(opened.inspect_err(|error| self.notice_rejection(error))?);
+        let mut events = self.server.watch(request, deadline).await?;
         report(Change::Health(Ok(())));
-        loop {
-            let next = async { events.next().await.transpose() };
-            let Some(event) = access.within(deadline - Instant::now(), next).await? else {
-                return Ok(());
-            };
+        while let Some(event) = events.next().await.transpose()? {
             let (object, change): (_, fn(Pod) -> Change) = match event {
                 WatchEvent::Added(object) | WatchEvent::Modified(object) => {
                     (object, Change::Applied)
@@ -173,6 +161,7 @@ impl Cluster {
                 report(change(pod));
             }
         }
+        Ok(())
     }
 }
 

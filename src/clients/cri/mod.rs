@@ -2,22 +2,26 @@
 
 pub(crate) mod handlers;
 mod placeholder;
+mod runtime;
 pub(crate) mod sizes;
-mod wire;
+pub(crate) mod wire;
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 use futures_util::future::try_join_all;
 use prost::Message;
 use serde::Deserialize;
-use tonic::transport::{Channel, Endpoint};
 
+use self::runtime::Grpc;
+pub(crate) use self::runtime::Runtime;
 use self::wire::{ContainerState, SandboxState};
 pub use crate::model::runs::{Observed, Run, State};
+use crate::model::sandbox::is_sandboxed;
 use crate::model::time::Moment;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -44,7 +48,7 @@ impl Details {
             .as_str()
             .unwrap_or_default();
         let program = program.rsplit('/').next().unwrap_or_default();
-        if ["runsc", "kata"].iter().any(|name| program.contains(name)) {
+        if is_sandboxed(program) {
             details.runtime_type = program.into();
         }
         Some(details)
@@ -83,19 +87,21 @@ pub fn version_numbers(version: &str) -> Vec<u32> {
 
 #[derive(Clone, Debug)]
 pub struct Cri {
-    channel: Channel,
+    runtime: Arc<dyn Runtime>,
     socket: PathBuf,
 }
 
 impl Cri {
     /// Connects on first use, and again whenever the runtime has restarted.
     pub fn new(socket: &Path) -> Result<Self> {
-        let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display()))
-            .with_context(|| format!("{} cannot be a socket's path", socket.display()))?;
-        Ok(Self {
-            channel: endpoint.connect_lazy(),
+        Ok(Self::of(Arc::new(Grpc::new(socket)?), socket))
+    }
+
+    pub(crate) fn of(runtime: Arc<dyn Runtime>, socket: &Path) -> Self {
+        Self {
+            runtime,
             socket: socket.to_owned(),
-        })
+        }
     }
 
     async fn call<A: Message + Default + 'static>(
@@ -104,27 +110,12 @@ impl Cri {
         request: impl Message + 'static,
         timeout: Duration,
     ) -> Result<A, tonic::Status> {
-        let mut client =
-            tonic::client::Grpc::new(self.channel.clone()).max_decoding_message_size(64 << 20);
-        let call = async {
-            client
-                .ready()
-                .await
-                .map_err(|error| tonic::Status::unavailable(error.to_string()))?;
-            let path = hyper::http::uri::PathAndQuery::from_static(path);
-            client
-                .unary(
-                    tonic::Request::new(request),
-                    path,
-                    tonic_prost::ProstCodec::default(),
-                )
-                .await
-        };
+        let call = self.runtime.call(path, request.encode_to_vec().into());
         // Never a gRPC deadline. containerd would hand it on to NRI, and drop each plugin that it calls with no time left.
         let answer = tokio::time::timeout(timeout, call).await;
-        Ok(answer
-            .map_err(|_| tonic::Status::deadline_exceeded("no answer in time"))??
-            .into_inner())
+        let answer =
+            answer.map_err(|_| tonic::Status::deadline_exceeded("no answer in time"))??;
+        A::decode(answer).map_err(|error| tonic::Status::internal(error.to_string()))
     }
 
     fn failed(&self, status: &tonic::Status) -> anyhow::Error {

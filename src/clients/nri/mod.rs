@@ -5,6 +5,7 @@
 //! and answers calls that it has no handler for with a code that fails pods on containerd 2.3.
 
 pub mod mux;
+mod socket;
 pub(crate) mod split;
 pub mod wire;
 
@@ -20,6 +21,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use self::mux::{Decoder, Packet, Stream};
+pub(crate) use self::socket::{Duplex, Socket};
 use self::split::{NodeState, Part};
 pub use self::wire::{Adjustment, Container, Sandbox};
 
@@ -88,7 +90,11 @@ pub trait Plugin {
 ///
 /// There is no time limit on the handshake: Synchronize waits for graceful stops, and to dial again would not help.
 pub async fn serve<P: Plugin>(socket: UnixStream, plugin: &P) -> anyhow::Error {
-    let (mut reader, mut writer) = socket.into_split();
+    serve_on(socket, plugin).await
+}
+
+pub(crate) async fn serve_on<P: Plugin>(socket: impl Duplex, plugin: &P) -> anyhow::Error {
+    let (mut reader, mut writer) = tokio::io::split(socket);
     let (inbox, mut packets) = mpsc::unbounded_channel();
     // The runtime's writes have no deadline and hold its locks, so reading never waits for a handler.
     let read = async {

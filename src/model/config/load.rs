@@ -6,16 +6,16 @@ use anyhow::{Context, Result, bail};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Cloud, Config, defined, doubts, slips};
+use super::{Cloud, Config, defined, ineffective, tolerated};
 use crate::model::{text, yaml};
 
-/// A configuration that a daemon can run with, though its file may have slips.
+/// A configuration that a daemon can run with, though its file may have tolerated mistakes.
 #[derive(Debug, Default)]
 pub(crate) struct Tolerated {
     pub config: Config,
-    /// The slips, a line each.
+    /// Those mistakes, a line each.
     pub mistakes: Option<String>,
-    /// A slip leaves open what the file means.
+    /// One of them leaves open what the file means.
     pub is_ambiguous: bool,
 }
 
@@ -50,7 +50,7 @@ pub fn parse(bytes: &[u8]) -> Result<Config> {
     }
 }
 
-/// Fails only for mistakes that are more than slips.
+/// Fails only for mistakes that are not tolerated.
 pub(crate) fn parse_tolerantly(bytes: &[u8]) -> Result<Tolerated> {
     let documents = yaml::read_with(bytes, yaml::Booleans::TrueAndFalse)?;
     let document = match documents.as_slice() {
@@ -61,7 +61,7 @@ pub(crate) fn parse_tolerantly(bytes: &[u8]) -> Result<Tolerated> {
             second.line("")
         ),
     };
-    let (value, slips) = slips::find(document);
+    let (value, found) = tolerated::find(document);
     let mut mistakes = Vec::new();
     let sound = check(&value, "", &|value| value, &mut mistakes).unwrap_or_else(|| json!({}));
     let config = Config::deserialize(&sound)?;
@@ -72,9 +72,9 @@ pub(crate) fn parse_tolerantly(bytes: &[u8]) -> Result<Tolerated> {
     }
 
     let is_unusable = !mistakes.is_empty() || !document.repeated.is_empty();
-    let is_ambiguous = slips.iter().any(|slip| slip.is_ambiguous);
-    mistakes.extend(slips.into_iter().map(|slip| (slip.key, slip.why)));
-    mistakes.extend(doubts::find(&config));
+    let is_ambiguous = found.iter().any(|one| one.is_ambiguous);
+    mistakes.extend(found.into_iter().map(|one| (one.key, one.why)));
+    mistakes.extend(ineffective::find(&config));
     let located = mistakes
         .into_iter()
         .map(|(key, why)| (document.line(&key), key, why));

@@ -2,9 +2,9 @@
 
 pub(crate) mod catalogue;
 pub(crate) mod defined;
-mod doubts;
+mod ineffective;
 mod load;
-mod slips;
+mod tolerated;
 mod values;
 
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -21,8 +21,9 @@ use crate::model::object::ObjectKind;
 use crate::model::text;
 
 macro_rules! sections {
-    ($($name:ident { $($(#[$meta:meta])* $field:ident: $type:ty = $default:expr),* $(,)? })*) => {$(
+    ($($(#[$derive:meta])* $name:ident { $($(#[$meta:meta])* $field:ident: $type:ty = $default:expr),* $(,)? })*) => {$(
         #[derive(Clone, Debug, Deserialize, PartialEq)]
+        $(#[$derive])*
         #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "a section of keys")]
         pub struct $name { $($(#[$meta])* pub $field: $type),* }
 
@@ -78,17 +79,18 @@ sections! {
         annotation_prefix: String = "eks.amazonaws.com".into(),
         account_id: String = String::new(),
     }
+    #[derive(Serialize)]
     Vault {
-        #[serde(deserialize_with = "values::optional")]
+        #[serde(deserialize_with = "values::optional", skip_serializing_if = "Option::is_none")]
         address: Option<Address> = None,
         namespaces: Namespaces = Namespaces::default(),
         allowed_addresses: Vec<Address> = Vec::new(),
-        #[serde(deserialize_with = "values::optional")]
+        #[serde(deserialize_with = "values::optional", skip_serializing_if = "Option::is_none")]
         ca_file: Option<PathBuf> = None,
         trust_only_ca_file: bool = false,
-        #[serde(deserialize_with = "values::optional")]
+        #[serde(deserialize_with = "values::optional", skip_serializing_if = "Option::is_none")]
         client_cert_file: Option<PathBuf> = None,
-        #[serde(deserialize_with = "values::optional")]
+        #[serde(deserialize_with = "values::optional", skip_serializing_if = "Option::is_none")]
         client_key_file: Option<PathBuf> = None,
         auth_path: String = "auth/kubernetes".into(),
         allowed_auth_paths: Vec<String> = Vec::new(),
@@ -109,6 +111,7 @@ sections! {
         kubelet_root: String = "/var/lib/kubelet".into(),
         env: VaultEnv = VaultEnv::default(),
     }
+    #[derive(Serialize)]
     VaultEnv {
         enabled: bool = false,
         role: String = String::new(),
@@ -124,6 +127,7 @@ sections! {
         #[serde(deserialize_with = "values::https")]
         iam_credentials_url: Option<Address> = None,
     }
+    #[derive(Serialize)]
     OwnReads {
         secrets: Vec<String> = Vec::new(),
         config_maps: Vec<String> = Vec::new(),
@@ -177,7 +181,7 @@ pub enum AzureTokenPath {
     Current,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum DefaultTemplate {
     Map,
@@ -185,7 +189,7 @@ pub enum DefaultTemplate {
 }
 
 /// Vault's method of login.
-#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum AuthType {

@@ -71,13 +71,6 @@ impl Pod {
         for container in self.all_containers_mut() {
             container.slim(keeps_references);
         }
-        self.spec.init_containers.shrink_to_fit();
-        self.spec.containers.shrink_to_fit();
-        self.spec.volumes.shrink_to_fit();
-        for volume in &mut self.spec.volumes {
-            volume.projected.sources.shrink_to_fit();
-        }
-        self.status.container_statuses.shrink_to_fit();
     }
 }
 
@@ -90,9 +83,6 @@ impl Container {
         // Of these two, it matters only whether they are there.
         self.liveness_probe = self.liveness_probe.take().map(|_| Box::default());
         self.lifecycle.post_start = self.lifecycle.post_start.take().map(|_| Box::default());
-        self.env.shrink_to_fit();
-        self.env_from.shrink_to_fit();
-        self.volume_mounts.shrink_to_fit();
         for variable in &mut self.env {
             let is_kept =
                 keeps_references && (is_reference(&variable.value) || is_setting(&variable.name));

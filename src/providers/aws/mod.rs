@@ -6,6 +6,7 @@ use super::plan::Plan;
 use super::{Explainer, Keeper, Keys, Planner, Prerequisites, Scope, Selector, Trigger};
 use crate::model::config;
 use crate::model::pod::{OPT_IN, Pod, ServiceAccount};
+use crate::providers::mistake::Mistake;
 
 pub(super) struct Aws<'a>(pub &'a config::Aws);
 
@@ -51,8 +52,8 @@ impl Planner for Aws<'_> {
         true
     }
 
-    fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, String> {
-        plan::plan(pod, account, self.0)
+    fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, Mistake> {
+        Ok(plan::plan(pod, account, self.0)?)
     }
 
     fn set_aside_webhook(&self, pod: &mut Pod) -> bool {

@@ -1,14 +1,20 @@
 //! Azure Workload Identity, and the metadata endpoint that replaces its proxy sidecar.
 
 #[cfg(node)]
-pub(crate) mod endpoint;
-#[cfg(node)]
-mod keeper;
+mod messages;
 pub(crate) mod plan;
+#[cfg(node)]
+pub(crate) mod root;
+#[cfg(node)]
+pub(crate) mod worker;
 
 #[cfg(node)]
-use {super::keep::Assignment, futures_util::future::BoxFuture, std::convert::Infallible};
+use {
+    super::keep::Assignment, super::wall::worker::WorkerTask, anyhow::Result,
+    futures_util::future::BoxFuture, std::convert::Infallible,
+};
 
+use super::mistake::Mistake;
 use super::plan::{Grant, Plan};
 use super::{
     Description, Explainer, Keeper, Keys, Planner, Prerequisites, Scope, Selector, Trigger,
@@ -16,6 +22,7 @@ use super::{
 use crate::model::pod::{OPT_IN, Pod, ServiceAccount};
 use crate::model::{config, text};
 
+const NAME: &str = "azure";
 /// The key of the endpoint's settings among a grant's details.
 const ENDPOINT: &str = "metadata";
 
@@ -27,7 +34,7 @@ pub(super) fn endpoint_of(grant: &Grant) -> Option<plan::EndpointSettings> {
 
 impl Selector for Azure<'_> {
     fn name(&self) -> &str {
-        "azure"
+        NAME
     }
 
     fn scope(&self) -> Scope {
@@ -57,7 +64,7 @@ impl Planner for Azure<'_> {
         true
     }
 
-    fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, String> {
+    fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, Mistake> {
         plan::plan(pod, account, self.0)
     }
 
@@ -69,7 +76,12 @@ impl Planner for Azure<'_> {
 impl Keeper for Azure<'_> {
     #[cfg(node)]
     fn keep<'a>(&'a self, work: Assignment<'a>) -> BoxFuture<'a, Infallible> {
-        Box::pin(keeper::keep(work, self.name()))
+        Box::pin(root::keep(work))
+    }
+
+    #[cfg(node)]
+    fn work<'a>(&'a self, task: WorkerTask<'a>) -> BoxFuture<'a, Result<Infallible>> {
+        Box::pin(worker::work(task))
     }
 
     fn sets_up_sandbox(&self, grant: &Grant) -> bool {

@@ -8,9 +8,8 @@ use super::ENDPOINT;
 use crate::model::config::{self, Address, AzureTokenPath};
 use crate::model::pod::{Container, OPT_IN, Pod, ServiceAccount, is_on};
 use crate::model::text;
-use crate::providers::plan::{
-    Grant, Injection, MUST_STAY, Plan, all_are_served, checked, token_mount,
-};
+use crate::providers::mistake::Mistake;
+use crate::providers::plan::{Grant, Injection, Plan, all_are_served, checked, token_mount};
 use crate::providers::token::TokenFile;
 
 pub const USE: &str = "azure.workload.identity/use";
@@ -91,7 +90,7 @@ pub(super) fn plan(
     pod: &Pod,
     account: &ServiceAccount,
     config: &config::Azure,
-) -> Result<Plan, String> {
+) -> Result<Plan, Mistake> {
     let client = checked(CLIENT_ID, account.annotation(CLIENT_ID).unwrap_or_default())?;
     let tenant = checked(
         TENANT_ID,
@@ -105,9 +104,9 @@ pub(super) fn plan(
         )));
     }
     if is_on(&pod.metadata.annotations, BINDING) {
-        return Err(format!(
-            "{BINDING}: identity bindings are a preview that Bookend does not support; {MUST_STAY} webhook"
-        ));
+        return Err(Mistake::needs_webhook(format!(
+            "{BINDING}: identity bindings are a preview that Bookend does not support;"
+        )));
     }
     let mut grant = Grant {
         reason: format!(

@@ -3,6 +3,7 @@
 //! A pod's budget is the same for all of its providers, and lasts as long as any of them keeps it.
 
 mod pool;
+pub(crate) mod reached;
 mod share;
 
 use std::collections::HashMap;
@@ -15,8 +16,6 @@ use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
 use parking_lot::Mutex;
-use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use self::pool::Stock;
@@ -28,16 +27,8 @@ use crate::model::pod::Pod;
 /// Pauses end at multiples of this. All of a pod's connections then wake together and seldom, since waking costs time too.
 const TICK: Duration = Duration::from_millis(20);
 
-/// These are the process's memory and threads, so the process has one.
+/// These are the process's memory and threads, so the core has one and the worker has one.
 static NODE: LazyLock<NodeBudget> = LazyLock::new(NodeBudget::new);
-
-/// How often work has had to wait, or been refused, by the name of the budget.
-pub(crate) static REACHED: LazyLock<Family<[(&str, &str); 1], Counter>> =
-    LazyLock::new(Family::default);
-
-fn count_reached(budget: &'static str) {
-    REACHED.get_or_create(&[("budget", budget)]).inc();
-}
 
 struct NodeBudget {
     processor: Source,
@@ -50,6 +41,7 @@ struct NodeBudget {
     secrets: Arc<Stock>,
     files: Arc<Stock>,
     variables: Arc<Stock>,
+    messages: Arc<Stock>,
     /// By UID.
     pods: Mutex<HashMap<String, Weak<PodBudget>>>,
 }
@@ -67,6 +59,7 @@ impl NodeBudget {
             secrets: Stock::new("bytes of secrets", limits::SECRET_BYTES),
             files: Stock::new("bytes of files", limits::FILE_BYTES),
             variables: Stock::new("bytes of variables", limits::HELD_VARIABLE_BYTES),
+            messages: Stock::new("bytes of messages", limits::MESSAGE_BYTES),
             pods: Mutex::default(),
         }
     }
@@ -90,6 +83,7 @@ impl NodeBudget {
             secrets: self.secrets.pool(),
             files: self.files.pool(),
             variables: self.variables.pool(),
+            messages: self.messages.pool(),
         });
         pods.retain(|_, budget| budget.strong_count() > 0);
         pods.insert(pod.metadata.uid.clone(), Arc::downgrade(&new));
@@ -111,6 +105,7 @@ pub(crate) struct PodBudget {
     pub secrets: Pool,
     pub files: Pool,
     pub variables: Pool,
+    pub messages: Pool,
 }
 
 impl PodBudget {
@@ -171,7 +166,7 @@ impl PodBudget {
 
     fn pause_for(&self, share: &Share, what: &'static str) -> Option<Pin<Box<Sleep>>> {
         let pause = Some(share.pause()).filter(|pause| !pause.is_zero())?;
-        count_reached(what);
+        reached::count(what);
         if !self.has_waited.swap(true, Ordering::Relaxed) {
             let reason = format!("it has reached its budget of {what}");
             tracing::info!(pod = self.name, reason, "slowing down the pod's work");

@@ -39,6 +39,16 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
+    /// One that is no pod's, and that no other shares.
+    pub(crate) fn alone(limit: usize) -> Self {
+        let budget = Budget {
+            assured: limit,
+            pod: limit,
+            node: limit,
+        };
+        Stock::new("bytes of messages", budget).pool()
+    }
+
     /// It holds nothing yet.
     pub(crate) fn hold(&self) -> Hold {
         Hold {
@@ -62,7 +72,7 @@ impl Hold {
         let by_pod = *self.pool.used.lock() + more;
         let by_node = *self.pool.stock.used.lock() + more;
         let over = |whose, limit| {
-            super::count_reached(unit);
+            super::reached::count(unit);
             Err(OverBudget { whose, limit, unit })
         };
         if more > 0 && by_pod > budget.pod {

@@ -8,6 +8,7 @@ use super::{
 };
 use crate::model::config::defined::{Definition, EXPIRATION, SKIP, TOKEN};
 use crate::model::pod::{OPT_IN, Pod, ServiceAccount};
+use crate::providers::mistake::Mistake;
 
 pub(super) struct Defined<'a>(pub &'a Definition);
 
@@ -53,8 +54,8 @@ impl Planner for Defined<'_> {
         true
     }
 
-    fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, String> {
-        plan::plan(self, pod, account)
+    fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, Mistake> {
+        Ok(plan::plan(self, pod, account)?)
     }
 
     fn set_aside_webhook(&self, pod: &mut Pod) -> bool {

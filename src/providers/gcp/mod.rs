@@ -8,6 +8,7 @@ use super::{
 };
 use crate::model::config::{self, Config};
 use crate::model::pod::{OPT_IN, Pod, ServiceAccount};
+use crate::providers::mistake::Mistake;
 
 pub(super) struct Gcp<'a>(pub &'a config::Gcp);
 
@@ -49,8 +50,8 @@ impl Planner for Gcp<'_> {
         true
     }
 
-    fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, String> {
-        plan::plan(pod, account, self.0)
+    fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, Mistake> {
+        Ok(plan::plan(pod, account, self.0)?)
     }
 
     fn set_aside_webhook(&self, pod: &mut Pod) -> bool {

@@ -6,6 +6,7 @@ use super::setup::Method;
 use crate::model::pod::Pod;
 use crate::model::text;
 use crate::model::{config, limits};
+use crate::providers::mistake::Mistake;
 use crate::providers::plan::checked;
 
 pub const PREFIX: &str = "vault.hashicorp.com/";
@@ -159,11 +160,15 @@ impl<'a> Annotations<'a> {
 
     /// Each annotation that a node daemon cannot honour, whatever the pod or the operator changes.
     pub fn unsupported(self, _: &config::Vault, _: &config::Address) -> Vec<String> {
+        Vec::from_iter(self.check_login().err().map(|mistake| mistake.why))
+    }
+
+    pub(crate) fn check_login(self) -> Result<(), Mistake> {
         let kind = self
             .raw("auth-type")
             .filter(|_| self.raw("agent-configmap").is_none());
-        let why = kind.and_then(|kind| Method::check_kind(kind.trim()).err());
-        Vec::from_iter(why.map(|why| format!("{}: {why}", self.key("auth-type"))))
+        let checked = kind.map_or(Ok(()), |kind| Method::check_kind(kind.trim()));
+        checked.map_err(|why| why.within(self.key("auth-type")))
     }
 
     /// Whether it is a setting for one file, and the pod has no such file.

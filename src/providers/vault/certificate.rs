@@ -3,7 +3,7 @@
 //! It is there to open a connection to the operator's Vault. It must never say who a pod is, and never reach a server that
 //! only the pod vouches for.
 
-use super::plan::Target;
+use super::secrets::Target;
 use super::setup::Tls;
 use crate::model::config;
 

@@ -6,13 +6,14 @@
 use std::sync::LazyLock;
 
 use regex_lite::{Captures, Regex};
-use serde::{Deserialize, Serialize};
 
-use super::plan::{Secrets, mode};
-use super::setup::{Command, Setup};
+use super::paths::mode;
+use super::secrets::Secrets;
+use super::setup::{Command, Selector, Setup, Step};
 use crate::model::pod::{COMMAND_CONTAINER, Pod, RestartPolicy};
 use crate::model::{config, text};
-use crate::providers::plan::{MUST_STAY, checked};
+use crate::providers::mistake::Mistake;
+use crate::providers::plan::checked;
 
 /// By Linux's numbers, from 1.
 const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP TSTP TTIN \
@@ -20,45 +21,6 @@ const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PI
 const SIGTERM: i32 = 15;
 /// The mode that the agent gives a file.
 const USUAL_MODE: u32 = 0o644;
-
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) enum Step {
-    Signal {
-        signal: i32,
-        to: Selector,
-    },
-    Run {
-        container: String,
-        command: Vec<String>,
-    },
-}
-
-/// Which processes get a signal.
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) enum Selector {
-    Named(String),
-    NameHolds(String),
-    CommandLineHolds(String),
-}
-
-impl Selector {
-    /// As BusyBox does, this goes by the kernel's name for the process and by the first word of its command line.
-    pub(crate) fn selects(&self, kernel_name: &str, command_line: &[String]) -> bool {
-        let program = command_line.first().map_or("", String::as_str);
-        let names = [
-            kernel_name,
-            program,
-            program.rsplit('/').next().unwrap_or_default(),
-        ];
-        match self {
-            Self::Named(name) => names.contains(&name.as_str()),
-            Self::NameHolds(part) => names.iter().any(|name| name.contains(part)),
-            Self::CommandLineHolds(part) => command_line.join(" ").contains(part),
-        }
-    }
-}
 
 struct Patterns {
     forgiven: Regex,
@@ -105,7 +67,7 @@ pub(super) fn add(
     words: &[&str],
     pod: &Pod,
     config: &config::Vault,
-) -> Result<(), String> {
+) -> Result<(), Mistake> {
     let line = match words {
         [shell, "-c", script] if shell.ends_with("sh") => (*script).to_owned(),
         _ => words.join(" "),
@@ -306,11 +268,11 @@ fn in_container(
     setup: &Setup,
     pod: &Pod,
     config: &config::Vault,
-) -> Result<Step, String> {
+) -> Result<Step, Mistake> {
     if setup.secrets.once {
-        return Err(format!(
+        return Err(Mistake::needs_injector(
             "it is no usual signal and no chmod of a rendered file, so it cannot run before the pod's containers start, as \
-             agent-pre-populate-only needs; move it to an init container, or {MUST_STAY} injector"
+             agent-pre-populate-only needs; move it to an init container, or",
         ));
     }
     let container = pod
@@ -327,7 +289,8 @@ fn in_container(
         return Err(format!(
             "{COMMAND_CONTAINER} names {}, which is no container of this pod",
             text::quote(container)
-        ));
+        )
+        .into());
     }
     let ends_early =
         pod.spec.init_containers.iter().any(|init| {
@@ -337,7 +300,7 @@ fn in_container(
         return Err(format!(
             "{COMMAND_CONTAINER} names {}, an init container, which will have ended when a file changes",
             text::quote(container)
-        ));
+        ).into());
     }
     let command = match words {
         [line] if line.trim().contains(char::is_whitespace) => {
@@ -368,7 +331,7 @@ mod tests {
                 setup.secrets.files[0].mode.unwrap_or(0),
                 setup.agent.commands
             ),
-            Err(why) => why,
+            Err(mistake) => mistake.why,
         }
     }
 

@@ -1,57 +1,35 @@
 //! Vault secrets from the injector's annotations, with no agent.
 //!
 //! `plan` reads the annotations into a `setup`, and `config_map` adds the agent's own configuration. Every path in that
-//! is one in the `view`. All of these are pure. `keeper` starts one pod's `run`, which keeps its token, its leases and its
-//! files: `client` talks to Vault, `renderer` runs `template` in a confined child, and `deliver` puts the files in the
-//! pod's `volume`.
+//! is one in the `view`. All of these are pure. On a node, `root` is the half in the core and `worker` the half behind the
+//! wall, and `messages` is all that passes between them. `renderer` runs `template` in a confined child.
 
 pub(crate) mod annotations;
 mod certificate;
-#[cfg(node)]
-pub(crate) mod client;
 mod command;
 mod config_map;
-#[cfg(node)]
-pub(crate) mod connections;
-#[cfg(node)]
-mod deliver;
-#[cfg(node)]
-pub(crate) mod failure;
 pub(crate) mod hcl;
 mod injector;
 #[cfg(node)]
-pub(crate) mod keeper;
-#[cfg(node)]
-pub(crate) mod lease;
-#[cfg(node)]
-mod mounted;
-#[cfg(node)]
-pub(crate) mod node;
+pub(crate) mod messages;
+pub(crate) mod paths;
 pub(crate) mod plan;
 #[cfg(node)]
 pub(crate) mod renderer;
-#[cfg(node)]
-pub(crate) mod requests;
-#[cfg(node)]
-mod resolve;
-#[cfg(node)]
-mod retry;
 mod review;
 #[cfg(node)]
-mod run;
-#[cfg(node)]
-mod sandboxes;
-#[cfg(node)]
-pub(crate) mod session;
+pub(crate) mod root;
+pub(crate) mod secrets;
 pub(crate) mod setup;
 pub(crate) mod template;
 mod view;
 #[cfg(node)]
-pub(crate) mod volume;
+pub(crate) mod worker;
 
 #[cfg(node)]
 use {
     super::keep::Assignment,
+    super::wall::worker::WorkerTask,
     super::{Check, Services},
     crate::host::store::Folder,
     futures_util::future::BoxFuture,
@@ -62,6 +40,7 @@ use anyhow::Result;
 
 use self::annotations::{Annotations, KNOWN, PREFIXES};
 use self::setup::{Method, Setup};
+use super::mistake::Mistake;
 use super::plan::{Grant, Plan};
 use super::{
     Change, Description, Explainer, Keeper, Keys, Planner, Prerequisites, Review, Scope, Selector,
@@ -71,11 +50,13 @@ use crate::model::config::Config;
 use crate::model::object::Objects;
 use crate::model::pod::{COMMAND_CONTAINER, Pod, ProjectedToken, ServiceAccount};
 
+const NAME: &str = "vault";
+
 /// It has the whole configuration, because a pod may log in with the token of one of the clouds.
 pub(super) struct Vault<'a>(pub &'a Config);
 
 #[cfg(test)]
-pub(super) fn secrets_of(grant: &Grant) -> Option<plan::Secrets> {
+pub(super) fn secrets_of(grant: &Grant) -> Option<secrets::Secrets> {
     Setup::of(grant).map(|setup| setup.secrets)
 }
 
@@ -95,7 +76,7 @@ impl Vault<'_> {
 
 impl Selector for Vault<'_> {
     fn name(&self) -> &str {
-        "vault"
+        NAME
     }
 
     fn scope(&self) -> Scope {
@@ -129,7 +110,7 @@ impl Planner for Vault<'_> {
         plan::logs_in_with(pod, &aws::plan::token_file(&self.0.aws))
     }
 
-    fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, String> {
+    fn plan(&self, pod: &Pod, account: &ServiceAccount) -> Result<Plan, Mistake> {
         let no_account = ServiceAccount::default();
         let account = if self.needs_account(pod) {
             account
@@ -157,7 +138,12 @@ impl Planner for Vault<'_> {
 impl Keeper for Vault<'_> {
     #[cfg(node)]
     fn keep<'a>(&'a self, work: Assignment<'a>) -> BoxFuture<'a, Infallible> {
-        Box::pin(node::keep(work))
+        Box::pin(root::keep(work))
+    }
+
+    #[cfg(node)]
+    fn work<'a>(&'a self, task: WorkerTask<'a>) -> BoxFuture<'a, Result<Infallible>> {
+        Box::pin(worker::work(task))
     }
 
     /// For a listener, but not where the agent has files to read: an init container may have to write them first. And for
@@ -176,7 +162,7 @@ impl Keeper for Vault<'_> {
         folder: &'a Folder,
         pod_name: &'a str,
     ) -> BoxFuture<'a, Result<()>> {
-        Box::pin(self.clear_away(services, folder, pod_name))
+        Box::pin(root::clear_away(services, folder, pod_name))
     }
 }
 
@@ -233,7 +219,7 @@ impl Prerequisites for Vault<'_> {
     fn check<'a>(&'a self, services: &'a Services) -> Option<Check<'a>> {
         Some(Check {
             title: "Vault",
-            result: Box::pin(self.check_server(services)),
+            result: Box::pin(root::check_server(services)),
         })
     }
 }

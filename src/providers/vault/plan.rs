@@ -6,8 +6,6 @@ mod login;
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 pub(super) use self::connection::{
     LISTENER_PORT, annotated_tls, apply_tls, listed_auth_path, listener,
 };
@@ -15,135 +13,27 @@ pub(crate) use self::connection::{allowed_address, allowed_auth_path, note_on_ce
 pub(crate) use self::login::{Login, logs_in_with};
 use super::annotations::{Annotations, INJECT, PREFIX};
 use super::command;
+use super::paths::clean;
+use super::secrets::{Secrets, VOLUME};
 use super::setup::Setup;
-use super::template::{self, Template};
+use super::template;
 use super::view::{CONFIGS, View};
-use crate::model::config::{self, Address};
+use crate::model::config;
 use crate::model::pod::{Pod, ProjectedToken};
 use crate::model::{limits, text};
+use crate::providers::mistake::Mistake;
 use crate::providers::plan::{Grant, Injection, Mount, Plan};
-
-/// The pod's tmpfs, in its state folder. Each mounted folder is a numbered one inside it.
-pub const VOLUME: &str = "vault";
 
 const USUAL_FOLDER: &str = "/vault/secrets";
 /// OpenBao's manual names this folder, and its injector uses the usual one. Containers get the same files in both.
 const OPENBAO_FOLDER: &str = "/openbao/secrets";
-
-/// The files that a pod wants, and how it logs in for them.
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Secrets {
-    pub target: Target,
-    pub auth_path: String,
-    pub role: String,
-    /// Of the token that the pod logs in with. Empty for the API server's own.
-    pub audience: String,
-    /// Where the folders are mounted. The first is the shared one.
-    pub folders: Vec<String>,
-    pub files: Vec<SecretFile>,
-    pub owner: (u32, u32),
-    pub write_token: bool,
-    /// Render once, and renew nothing.
-    pub once: bool,
-    /// How long after the pod's end its token is revoked, if it is.
-    pub revoke_after: Option<Duration>,
-    pub interval: Duration,
-    /// The share of its life after which a secret that cannot be renewed is fetched again.
-    pub threshold: f64,
-}
-
-/// Which Vault to talk to, and how.
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Target {
-    pub address: Address,
-    pub namespace: String,
-    pub skip_verify: bool,
-}
-
-#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
-pub struct SecretFile {
-    pub place: Place,
-    pub mode: Option<u32>,
-    pub template: Template,
-}
-
-/// A file in one of the pod's folders. `path` has no `.`, `..` or empty part.
-#[derive(Clone, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
-pub struct Place {
-    pub folder: usize,
-    pub path: String,
-}
-
-impl Secrets {
-    /// No file, no login yet, and the operator's defaults.
-    pub(crate) fn new(target: Target, config: &config::Vault) -> Self {
-        Self {
-            target,
-            auth_path: String::new(),
-            role: String::new(),
-            audience: String::new(),
-            folders: Vec::new(),
-            files: Vec::new(),
-            owner: (config.run_as_user, config.run_as_group),
-            write_token: false,
-            once: false,
-            revoke_after: None,
-            interval: config.render_interval.0.max(limits::VAULT_INTERVAL),
-            threshold: config.lease_renewal_threshold,
-        }
-    }
-
-    /// As containers see it.
-    pub(crate) fn path_of(&self, place: &Place) -> String {
-        let folder = self.folders.get(place.folder).map_or("", String::as_str);
-        format!("{folder}/{}", place.path)
-    }
-
-    /// The place of a path as containers see it, if it is in one of the folders.
-    pub fn place(&self, path: &str) -> Option<Place> {
-        let path = format!("/{}", clean(path).filter(|_| path.starts_with('/'))?);
-        let inside = |(folder, at): (usize, &String)| {
-            Some(Place {
-                folder,
-                path: path.strip_prefix(at)?.strip_prefix('/')?.into(),
-            })
-        };
-        self.folders
-            .iter()
-            .enumerate()
-            .filter_map(inside)
-            .min_by_key(|place| place.path.len())
-    }
-}
-
-/// A path without its empty and `.` parts, unless that leaves nothing, it climbs, or no file could be named so. A URL
-/// would drop a tab or a line end, and so turn a path that has been checked into another.
-pub fn clean(path: &str) -> Option<String> {
-    let parts: Vec<_> = path
-        .split('/')
-        .filter(|part| !matches!(*part, "" | "."))
-        .collect();
-    let sound =
-        |part: &&str| *part != ".." && part.len() <= 255 && !part.contains(char::is_control);
-    ((1..=32).contains(&parts.len()) && parts.iter().all(sound)).then(|| parts.join("/"))
-}
-
-/// Reads an octal mode, without the setuid, setgid and sticky bits.
-pub fn mode(text: &str) -> Option<u32> {
-    u32::from_str_radix(text.trim_start_matches("0o"), 8)
-        .ok()
-        .filter(|mode| *mode <= 0o7777)
-        .map(|mode| mode & 0o777)
-}
 
 /// `cloud_tokens` are those that the clouds' webhooks would have mounted in the agent, each with its whole path.
 pub(crate) fn plan(
     pod: &Pod,
     config: &config::Vault,
     cloud_tokens: &[ProjectedToken],
-) -> Result<Plan, String> {
+) -> Result<Plan, Mistake> {
     let annotations = Annotations(pod);
     if !annotations.is_on("agent-inject")? {
         return Ok(Plan::Nothing(format!(
@@ -157,7 +47,8 @@ pub(crate) fn plan(
         return Err(format!(
             "{INJECT}: as with the injector, pods in {} get no secrets",
             pod.metadata.namespace
-        ));
+        )
+        .into());
     }
     let setup = setup(annotations, config, cloud_tokens)?;
     let mut grant = Grant {
@@ -183,12 +74,10 @@ fn setup(
     annotations: Annotations<'_>,
     config: &config::Vault,
     cloud_tokens: &[ProjectedToken],
-) -> Result<Setup, String> {
+) -> Result<Setup, Mistake> {
     let pod = annotations.0;
     let target = connection::target(annotations, config)?;
-    if let Some(why) = annotations.unsupported(config, &target.address).pop() {
-        return Err(why);
-    }
+    annotations.check_login()?;
     let mut setup = Setup::plain(Secrets::new(target, config));
     let secrets = &mut setup.secrets;
     secrets
@@ -213,7 +102,7 @@ fn setup(
     };
     for path in setup.agent.paths() {
         view.locate(path)
-            .map_err(|why| format!("{}: {why}", key_with_value(annotations, path)))?;
+            .map_err(|why| why.within(key_with_value(annotations, path)))?;
     }
     Ok(setup)
 }
@@ -223,7 +112,7 @@ fn from_annotations(
     annotations: Annotations<'_>,
     config: &config::Vault,
     setup: &mut Setup,
-) -> Result<(), String> {
+) -> Result<(), Mistake> {
     let pod = annotations.0;
     let secrets = &mut setup.secrets;
     secrets.auth_path = connection::auth_path(annotations, config)?;

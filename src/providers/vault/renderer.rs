@@ -1,9 +1,8 @@
 //! Runs tenants' templates in a short-lived child that can only compute.
 //!
-//! The child is this program. Before it reads a byte of input it becomes `nobody`, takes limits on its memory and
+//! The core starts the child, since the worker can start nothing. It is this program. Before it reads a byte of input it becomes `nobody`, takes limits on its memory and
 //! processor time, and gives up every system call but those for memory and its two pipes.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::io::{Read, Write};
 use std::os::unix::process::ExitStatusExt;
@@ -11,21 +10,19 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 use nix::libc;
-use nix::sys::resource::{Resource, setrlimit};
-use nix::unistd::{self, Gid, Uid};
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use serde_json::value::{RawValue, to_raw_value};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::template::{self, Job, Output};
+use crate::host::confinement;
 use crate::model::bucket::Bucket;
 use crate::model::limits;
 use crate::providers::budget::PodBudget;
 
 /// The hidden subcommand that the child runs.
 pub const SUBCOMMAND: &str = "render-templates";
-const NOBODY: u32 = 65_534;
 const SHARE_IS_USED_UP: &str =
     "the pod's templates have used up their share of rendering time, and wait for more";
 
@@ -70,17 +67,23 @@ impl Renderer {
     /// `share` is the pod's allowance of seconds, which keeps one pod from holding a slot all the time.
     pub async fn render(&self, job: &Job, share: &mut Bucket) -> Result<Output> {
         ensure!(share.level() > 0.0, SHARE_IS_USED_UP);
-        self.in_slot(job, |seconds| share.spend(seconds)).await
+        let job = to_raw_value(job)?;
+        let output = self.in_slot(&job, |seconds| share.spend(seconds)).await?;
+        Ok(serde_json::from_str(output.get())?)
     }
 
-    /// As `render`, within the node's budget too.
-    pub(crate) async fn render_within(&self, job: &Job, budget: &PodBudget) -> Result<Output> {
+    /// As `render`, within the node's budget too. The core only passes the job and its output on.
+    pub(crate) async fn render_unread(
+        &self,
+        job: &RawValue,
+        budget: &PodBudget,
+    ) -> Result<Box<RawValue>> {
         ensure!(budget.may_render(), SHARE_IS_USED_UP);
         self.in_slot(job, |seconds| budget.rendering.spend(seconds))
             .await
     }
 
-    async fn in_slot(&self, job: &Job, spend: impl FnMut(f64)) -> Result<Output> {
+    async fn in_slot(&self, job: &RawValue, spend: impl FnMut(f64)) -> Result<Box<RawValue>> {
         let _slot = self.running.acquire().await?;
         let _timer = Timer {
             began: Instant::now(),
@@ -89,7 +92,7 @@ impl Renderer {
         Self::run(job).await
     }
 
-    async fn run(job: &Job) -> Result<Output> {
+    async fn run(job: &RawValue) -> Result<Box<RawValue>> {
         let mut command = tokio::process::Command::new("/proc/self/exe");
         command
             .arg0("bookend")
@@ -108,11 +111,10 @@ impl Renderer {
             .take()
             .zip(child.stdout.take())
             .context("the renderer has no pipes")?;
-        let input = serde_json::to_vec(job)?;
         let mut output = Vec::new();
         let run = async {
             // If the child dies early, its status says more than the broken pipe does.
-            let _ = stdin.write_all(&input).await;
+            let _ = stdin.write_all(job.get().as_bytes()).await;
             drop(stdin);
             stdout
                 .take(2 * limits::VAULT_BYTES as u64)
@@ -146,7 +148,7 @@ const TOO_MUCH_OUTPUT: i32 = 3;
 
 /// The child's whole life. Returns its exit code.
 pub fn child() -> Result<i32> {
-    confine()?;
+    confinement::confine_renderer()?;
     let mut input = Vec::new();
     std::io::stdin().read_to_end(&mut input)?;
     let Some(output) = template::render(&serde_json::from_slice(&input)?) else {
@@ -159,50 +161,4 @@ pub fn child() -> Result<i32> {
     std::io::stdout().write_all(&output)?;
     std::io::stdout().flush()?;
     Ok(0)
-}
-
-fn confine() -> Result<()> {
-    setrlimit(
-        Resource::RLIMIT_CPU,
-        limits::RENDER_CPU_SECONDS,
-        limits::RENDER_CPU_SECONDS + 1,
-    )?;
-    setrlimit(
-        Resource::RLIMIT_DATA,
-        limits::RENDER_MEMORY_BYTES,
-        limits::RENDER_MEMORY_BYTES,
-    )?;
-    setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
-    if unistd::geteuid().is_root() {
-        unistd::setgroups(&[])?;
-        unistd::setgid(Gid::from_raw(NOBODY))?;
-        unistd::setuid(Uid::from_raw(NOBODY))?;
-    }
-    // Its memory holds secrets: no core dump, and no tracing by others who are `nobody`.
-    nix::sys::prctl::set_dumpable(false)?;
-    let allowed = [
-        libc::SYS_read,
-        libc::SYS_write,
-        libc::SYS_brk,
-        libc::SYS_mmap,
-        libc::SYS_mremap,
-        libc::SYS_munmap,
-        libc::SYS_madvise,
-        libc::SYS_futex,
-        libc::SYS_getrandom,
-        libc::SYS_sigaltstack,
-        libc::SYS_rt_sigaction,
-        libc::SYS_rt_sigprocmask,
-        libc::SYS_rt_sigreturn,
-        libc::SYS_exit_group,
-    ];
-    let rules: BTreeMap<_, _> = allowed.into_iter().map(|call| (call, Vec::new())).collect();
-    let refuse = SeccompAction::Errno(libc::EPERM.unsigned_abs());
-    let filter = SeccompFilter::new(
-        rules,
-        refuse,
-        SeccompAction::Allow,
-        std::env::consts::ARCH.try_into()?,
-    )?;
-    Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
 }

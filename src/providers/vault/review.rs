@@ -1,11 +1,15 @@
 //! What `explain` and `check` find in a pod's setup, with the objects that they have. Pure.
 
-use super::setup::{Files, Incomplete, Setup};
+use std::cell::Cell;
+
+use super::config_map::{self, Incomplete};
+use super::setup::{Files, Setup};
 use super::template::{self, Bytes, Use};
 use super::view::{Location, View, value_in};
 use crate::model::config;
 use crate::model::object::Objects;
 use crate::model::pod::Pod;
+use crate::providers::mistake::{Mistake, Remedy};
 use crate::providers::{Change, Review};
 
 /// The objects that the pod's annotations name, and that Bookend may not read.
@@ -39,7 +43,7 @@ pub(super) fn review(
     let mut review = Review::default();
     let mut files = Files::new();
     let setup = loop {
-        let paths = match stored.complete(pod, config, &files) {
+        let paths = match config_map::complete(stored, pod, config, &files) {
             Ok(setup) => break setup,
             Err(Incomplete::Wrong(why)) => {
                 return Review {
@@ -68,15 +72,23 @@ pub(super) fn review(
     let new = changes(&setup, pod, config)
         .into_iter()
         .filter(|change| !known.contains(change));
-    review.faults.extend(new.map(|change| change.to_string()));
+    review
+        .faults
+        .extend(new.map(|change| change.to_string().into()));
     for file in &setup.secrets.files {
-        let fault = template::lint(&file.template, &|how, path| {
-            check_path(view, config, how, path)
-        })
-        .err();
-        review
-            .faults
-            .extend(fault.map(|why| format!("{}: {why}", file.template.name)));
+        // The linter stops at its first fault, and passes on only that one's text.
+        let remedy = Cell::new(Remedy::Change);
+        let check = |how, path: &str| {
+            check_path(view, config, how, path).map_err(|mistake| {
+                remedy.set(mistake.remedy);
+                mistake.why
+            })
+        };
+        if let Err(why) = template::lint(&file.template, &check) {
+            let remedy = remedy.get();
+            let fault = Mistake { why, remedy };
+            review.faults.push(fault.within(&file.template.name));
+        }
     }
     review.files = setup.file_paths().split_off(stored.file_paths().len());
     review
@@ -88,12 +100,12 @@ fn read(
     path: &str,
     objects: &Objects,
     review: &mut Review,
-) -> Result<Option<Vec<u8>>, String> {
+) -> Result<Option<Vec<u8>>, Mistake> {
     let Location::Object { name, key } = view.locate(path)? else {
         return Ok(None);
     };
     if let Some(contents) = objects.get(&name) {
-        return value_in(contents, &name, key.as_deref()).map(Some);
+        return Ok(Some(value_in(contents, &name, key.as_deref())?));
     }
     if !review.unread.contains(&name) && !name.is_in_every_namespace() {
         review.unread.push(name);
@@ -101,7 +113,7 @@ fn read(
     Ok(None)
 }
 
-fn check_path(view: View<'_>, config: &config::Vault, how: Use, path: &str) -> Result<(), String> {
+fn check_path(view: View<'_>, config: &config::Vault, how: Use, path: &str) -> Result<(), Mistake> {
     match how {
         Use::Write => view
             .secrets
@@ -111,7 +123,7 @@ fn check_path(view: View<'_>, config: &config::Vault, how: Use, path: &str) -> R
         Use::Read => match view.locate(path)? {
             Location::Object { name, .. } => view
                 .change_to_read(&name, config)
-                .map_or(Ok(()), |change| Err(change.to_string())),
+                .map_or(Ok(()), |change| Err(change.to_string().into())),
             _ => Ok(()),
         },
     }

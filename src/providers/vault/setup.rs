@@ -4,14 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::command::Step;
-use super::config_map;
-use super::plan::{Place, Secrets};
+use super::secrets::{Place, Secrets};
 use super::template::Bytes;
-use crate::model::config::{self, Address};
-use crate::model::pod::{Pod, ProjectedToken};
-use crate::model::{limits, text};
-use crate::providers::plan::{Grant, MUST_STAY};
+use crate::model::config::Address;
+use crate::model::pod::ProjectedToken;
+use crate::model::text;
+use crate::providers::mistake::Mistake;
+use crate::providers::plan::Grant;
 
 /// The keys among a grant's details. Version 0.1.0 knows only the first, so after a rollback it keeps the pods that need
 /// no more than `Secrets`, and serves no other in the wrong way.
@@ -101,6 +100,45 @@ pub(crate) struct Command {
     pub after_semicolon: Vec<usize>,
 }
 
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Step {
+    Signal {
+        signal: i32,
+        to: Selector,
+    },
+    Run {
+        container: String,
+        command: Vec<String>,
+    },
+}
+
+/// Which processes get a signal.
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum Selector {
+    Named(String),
+    NameHolds(String),
+    CommandLineHolds(String),
+}
+
+impl Selector {
+    /// As BusyBox does, this goes by the kernel's name for the process and by the first word of its command line.
+    pub(crate) fn selects(&self, kernel_name: &str, command_line: &[String]) -> bool {
+        let program = command_line.first().map_or("", String::as_str);
+        let names = [
+            kernel_name,
+            program,
+            program.rsplit('/').next().unwrap_or_default(),
+        ];
+        match self {
+            Self::Named(name) => names.contains(&name.as_str()),
+            Self::NameHolds(part) => names.iter().any(|name| name.contains(part)),
+            Self::CommandLineHolds(part) => command_line.join(" ").contains(part),
+        }
+    }
+}
+
 impl Command {
     /// The container that it runs in, unless it only sends signals.
     pub(crate) fn container(&self) -> Option<&str> {
@@ -132,20 +170,14 @@ pub(crate) enum TokenUse {
 /// Files of the agent's view, by their paths as the pod gave them.
 pub(crate) type Files = BTreeMap<String, Bytes>;
 
-pub(crate) enum Incomplete {
-    /// Try again with these files too.
-    Unread(Vec<String>),
-    Wrong(String),
-}
-
 impl Method {
-    pub(crate) fn check_kind(kind: &str) -> Result<(), String> {
+    pub(crate) fn check_kind(kind: &str) -> Result<(), Mistake> {
         match kind {
             "kubernetes" | "jwt" | "approle" | "cert" => Ok(()),
-            _ => Err(format!(
-                "the login {} is not supported, as kubernetes, jwt, approle and cert are; {MUST_STAY} injector",
+            _ => Err(Mistake::needs_injector(format!(
+                "the login {} is not supported, as kubernetes, jwt, approle and cert are;",
                 text::quote(kind)
-            )),
+            ))),
         }
     }
 }
@@ -208,32 +240,6 @@ impl Setup {
         }
     }
 
-    /// The setup with its configuration files applied, and with the text of its template files.
-    pub(crate) fn complete(
-        &self,
-        pod: &Pod,
-        config: &config::Vault,
-        files: &Files,
-    ) -> Result<Self, Incomplete> {
-        let mut setup = self.clone();
-        require(files, self.agent.config_files.iter())?;
-        for path in &self.agent.config_files {
-            let name = path.rsplit('/').next().unwrap_or(path);
-            config_map::apply(name, &files[path].0, pod, config, &mut setup)
-                .map_err(Incomplete::Wrong)?;
-        }
-        require(files, setup.agent.paths().into_iter())?;
-        for (index, path) in &setup.agent.sources {
-            let Some(file) = setup.secrets.files.get_mut(*index) else {
-                continue;
-            };
-            let template = &mut file.template;
-            template.text = template_text(&files[path].0)
-                .map_err(|why| Incomplete::Wrong(format!("{}: {why}", template.name)))?;
-        }
-        Ok(setup)
-    }
-
     /// The place of a path, if it is in the secrets volume, whose size and number of files are bounded.
     pub(crate) fn place_in_secrets(&self, path: &str) -> Option<Place> {
         let place = self.secrets.place(path)?;
@@ -266,26 +272,4 @@ impl Setup {
             .map(|place| self.secrets.path_of(&place))
             .collect()
     }
-}
-
-fn require<'a>(files: &Files, paths: impl Iterator<Item = &'a String>) -> Result<(), Incomplete> {
-    let unread: Vec<_> = paths
-        .filter(|path| !files.contains_key(*path))
-        .cloned()
-        .collect();
-    if unread.is_empty() {
-        Ok(())
-    } else {
-        Err(Incomplete::Unread(unread))
-    }
-}
-
-pub(crate) fn template_text(bytes: &[u8]) -> Result<String, String> {
-    if bytes.len() > limits::TEMPLATE_BYTES {
-        return Err(format!(
-            "it is over the limit of {} bytes",
-            limits::TEMPLATE_BYTES
-        ));
-    }
-    String::from_utf8(bytes.into()).map_err(|_| "it is not UTF-8".into())
 }

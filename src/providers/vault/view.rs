@@ -4,12 +4,14 @@
 //! own namespace, to a file in one of the pod's own emptyDirs or secrets folders, or nowhere.
 
 use super::annotations::Annotations;
-use super::plan::{Place, Secrets, clean};
+use super::paths::clean;
+use super::secrets::{Place, Secrets};
+use super::setup::EmptyDirFolder;
 use crate::model::object::{Contents, ObjectKind, ObjectName};
 use crate::model::pod::{KeyToPath, ObjectVolume, Pod, Volume, VolumeMount};
-use crate::model::{config, text};
+use crate::model::{config, limits, quantity, text};
 use crate::providers::Change;
-use crate::providers::plan::MUST_STAY;
+use crate::providers::mistake::Mistake;
 
 pub(super) const CONFIGS: &str = "/vault/configs";
 const TOKEN_MOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -33,6 +35,14 @@ pub(crate) enum Location {
     },
     Secrets(Place),
     Text(String),
+}
+
+/// A file that the agent writes in an emptyDir.
+pub(crate) struct InEmptyDir {
+    /// Its folder, as containers see it.
+    pub at: String,
+    pub folder: EmptyDirFolder,
+    pub name: String,
 }
 
 #[derive(Clone, Copy)]
@@ -62,7 +72,7 @@ fn plain(path: &str) -> Option<String> {
 
 impl<'a> View<'a> {
     /// A path that ends in a slash stands for all the files of an object's folder.
-    pub(crate) fn locate(self, path: &str) -> Result<Location, String> {
+    pub(crate) fn locate(self, path: &str) -> Result<Location, Mistake> {
         let quoted = text::quote(path);
         let clean_path =
             plain(path).ok_or_else(|| format!("{quoted} is not a path, or has .. in it"))?;
@@ -78,9 +88,9 @@ impl<'a> View<'a> {
         let found = found.ok_or_else(|| {
             format!("{quoted} is in none of the agent's folders; see tls-secret, agent-extra-secret and agent-copy-volume-mounts")
         })?;
-        match found.map_err(|why| format!("{quoted} {why}"))? {
+        match found.map_err(|why| why.after(format!("{quoted} ")))? {
             Location::Object { key: None, .. } if !path.ends_with('/') => {
-                Err(format!("{quoted} is a folder"))
+                Err(format!("{quoted} is a folder").into())
             }
             location => Ok(location),
         }
@@ -116,7 +126,7 @@ impl<'a> View<'a> {
         }
     }
 
-    fn in_copied_mounts(self, path: &str) -> Option<Result<Location, String>> {
+    fn in_copied_mounts(self, path: &str) -> Option<Result<Location, Mistake>> {
         let container = self.pod.container(
             Annotations(self.pod)
                 .raw("agent-copy-volume-mounts")?
@@ -132,7 +142,7 @@ impl<'a> View<'a> {
         Some(self.in_mount(mount, rest))
     }
 
-    fn in_mount(self, mount: &VolumeMount, rest: &str) -> Result<Location, String> {
+    fn in_mount(self, mount: &VolumeMount, rest: &str) -> Result<Location, Mistake> {
         if !mount.sub_path_expr.is_empty() {
             return Err("is in a mount with a subPathExpr; use a subPath".into());
         }
@@ -147,6 +157,43 @@ impl<'a> View<'a> {
                 .ok_or("is in a volume that the pod does not have")?,
             &inner,
         )
+    }
+
+    pub(crate) fn in_empty_dir(self, file: &str) -> Option<InEmptyDir> {
+        let file = clean(file).filter(|_| file.starts_with('/'))?;
+        let (parent, name) = file.rsplit_once('/')?;
+        let at = format!("/{parent}");
+        let Ok(Location::EmptyDir { volume, path }) = self.locate(&at) else {
+            return None;
+        };
+        // A file that is a mount of its own would not show a new file that is renamed into its place.
+        let in_folder = Location::EmptyDir {
+            volume: volume.clone(),
+            path: clean(&format!("{path}/{name}"))?,
+        };
+        let is_in_folder = self.locate(&file).is_ok_and(|found| found == in_folder);
+        is_in_folder.then(|| InEmptyDir {
+            at,
+            folder: EmptyDirFolder { volume, path },
+            name: name.into(),
+        })
+    }
+
+    /// What the daemon writes to a tmpfs counts as its own memory, for as long as the pod keeps a link to it.
+    pub(crate) fn check_size(self, volume: &str) -> Result<(), String> {
+        let found = self.pod.volume(volume);
+        let empty_dir = found.and_then(|found| found.empty_dir.as_ref());
+        let Some(in_memory) = empty_dir.filter(|found| !found.medium.is_empty()) else {
+            return Ok(());
+        };
+        let most = limits::VAULT_VOLUME_BYTES;
+        match quantity::parse(&in_memory.size_limit) {
+            Some(size) if (1.0..=most as f64).contains(&size) => Ok(()),
+            _ => Err(format!(
+                "the volume {volume} is in memory, so it needs a sizeLimit of at most {}Mi",
+                most >> 20
+            )),
+        }
     }
 
     /// What the pod needs before Bookend may read this object, if anything.
@@ -223,7 +270,7 @@ fn objects_in(volume: &Volume) -> impl Iterator<Item = (ObjectKind, &ObjectVolum
     })
 }
 
-fn in_volume(volume: &Volume, path: &str) -> Result<Location, String> {
+fn in_volume(volume: &Volume, path: &str) -> Result<Location, Mistake> {
     if volume.empty_dir.is_some() && clean(&volume.name).as_ref() == Some(&volume.name) {
         return Ok(Location::EmptyDir {
             volume: volume.name.clone(),
@@ -232,10 +279,10 @@ fn in_volume(volume: &Volume, path: &str) -> Result<Location, String> {
     }
     let sources: Vec<_> = objects_in(volume).collect();
     if sources.is_empty() && volume.projected.sources.is_empty() {
-        return Err(format!(
-            "is in the volume {}, which is no Secret, ConfigMap or emptyDir; {MUST_STAY} injector",
+        return Err(Mistake::needs_injector(format!(
+            "is in the volume {}, which is no Secret, ConfigMap or emptyDir;",
             volume.name
-        ));
+        )));
     }
     let holding = sources.iter().filter_map(|(kind, source)| {
         Some((source, in_object(*kind, &source.name, &source.items, path)?))
@@ -246,7 +293,8 @@ fn in_volume(volume: &Volume, path: &str) -> Result<Location, String> {
         return Err(format!(
             "could be in several sources of the volume {}; give them items",
             volume.name
-        ));
+        )
+        .into());
     }
     let found = by_item.into_iter().chain(whole).next();
     found.map(|(_, location)| location).ok_or_else(|| {
@@ -254,6 +302,7 @@ fn in_volume(volume: &Volume, path: &str) -> Result<Location, String> {
             "is no key of a Secret or a ConfigMap in the volume {}",
             volume.name
         )
+        .into()
     })
 }
 
@@ -353,7 +402,7 @@ spec:
                     format!("{name}, {}", key.as_deref().unwrap_or("all"))
                 }
                 Ok(other) => format!("{other:?}"),
-                Err(why) => why,
+                Err(mistake) => mistake.why,
             };
             assert!(found.contains(want), "{path}: {found}");
         }

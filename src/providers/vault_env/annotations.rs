@@ -3,7 +3,8 @@
 use crate::model::pod::references::SECRETS_WEBHOOK;
 use crate::model::pod::{BANK_VAULTS, Pod};
 use crate::model::text;
-use crate::providers::plan::{MUST_STAY, checked};
+use crate::providers::mistake::Mistake;
+use crate::providers::plan::checked;
 
 const SERVED: &str = "vault-addr vault-role vault-path vault-namespace vault-auth-method vault-serviceaccount \
     vault-tls-secret vault-skip-verify vault-ignore-missing-secrets vault-env-from-path vault-env-passthrough mutate";
@@ -63,7 +64,7 @@ pub(super) struct Annotations<'a> {
 
 impl<'a> Annotations<'a> {
     /// The webhook's operator can set a default provider, so a pod that names none is judged by its other annotations.
-    pub(super) fn of(pod: &'a Pod) -> Result<Self, String> {
+    pub(super) fn of(pod: &'a Pod) -> Result<Self, Mistake> {
         let key = newer_key(PROVIDER);
         let has_any = |pattern| {
             let pattern = newer_key(pattern);
@@ -81,10 +82,10 @@ impl<'a> Annotations<'a> {
                 pod,
                 is_for_bao: provider == "bao",
             }),
-            other => Err(format!(
-                "{key}: {} is not supported, as vault and bao are; {MUST_STAY} webhook",
+            other => Err(Mistake::needs_webhook(format!(
+                "{key}: {} is not supported, as vault and bao are;",
                 text::quote(other)
-            )),
+            ))),
         }
     }
 
@@ -122,12 +123,12 @@ impl<'a> Annotations<'a> {
         self.pod.annotation(&self.key(name)).and_then(text::boolean) == Some(true)
     }
 
-    pub(super) fn refuse_unsupported(self) -> Result<(), String> {
+    pub(super) fn refuse_unsupported(self) -> Result<(), Mistake> {
         let refuse = |name: &str| {
-            Err(format!(
-                "{} is not supported; {MUST_STAY} webhook",
+            Err(Mistake::needs_webhook(format!(
+                "{} is not supported;",
                 self.key(name)
-            ))
+            )))
         };
         let mut switches = REFUSED_IF_TRUE.split_whitespace();
         if let Some(name) = switches.find(|name| self.is_true(name)) {

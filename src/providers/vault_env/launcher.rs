@@ -7,7 +7,7 @@ use super::annotations::Annotations;
 use crate::model::config;
 use crate::model::pod::{Container, Pairs};
 use crate::providers::plan::{Mount, token_mount};
-use crate::providers::vault::plan::{Secrets, Target};
+use crate::providers::vault::secrets::{Secrets, Target};
 
 /// A copy of `vault.caFile`, in the pod's folder.
 pub(super) const AUTHORITY_FILE: &str = "vault-env/ca.crt";
@@ -106,6 +106,13 @@ impl Launcher {
             (!value.is_empty()).then_some((name, value))
         };
         names.into_iter().filter_map(with_value).collect()
+    }
+
+    /// Whether `variables` can give one of this name.
+    pub(super) fn may_set(&self, name: &str) -> bool {
+        let comes_with_token = |name| WITH_TOKEN.contains(&name) || name == SKIP_VERIFY;
+        self.passthrough.iter().any(|passed| passed == name)
+            || without_prefix(name).is_some_and(comes_with_token)
     }
 
     fn value(&self, name: &str, target: &Target) -> Option<String> {

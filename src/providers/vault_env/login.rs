@@ -9,10 +9,10 @@ use super::annotations::Annotations;
 use crate::model::config;
 use crate::model::pod::Pod;
 use crate::providers::plan::checked;
-use crate::providers::starts::Question;
-use crate::providers::vault::plan::{
-    Login, Secrets, Target, allowed_address, allowed_auth_path, clean,
-};
+use crate::providers::questions::Question;
+use crate::providers::vault::paths::clean;
+use crate::providers::vault::plan::{Login, allowed_address, allowed_auth_path};
+use crate::providers::vault::secrets::{Secrets, Target};
 use crate::providers::vault::setup::Setup;
 
 pub(super) fn namespace_variable(is_for_bao: bool) -> &'static str {

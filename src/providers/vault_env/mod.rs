@@ -1,26 +1,25 @@
 //! Vault secrets as variables, in bank-vaults' syntax.
 //!
-//! `reference` reads one value. `plan` reads the pod, by `annotations`, `login` and `launcher`. `values` puts Vault's answers
-//! in, and `waiting` has the starts that have yet to take them. These are pure. `keeper` answers for each start of a
-//! container, from a session of the `vault` provider's.
+//! `reference` reads one value. `plan` reads the pod, by `annotations`, `login` and `launcher`. These are pure.
+//! `worker` answers for each start of a container, from a session of the `vault` provider's, and `root` checks its answers.
 
 mod annotations;
-#[cfg(node)]
-mod keeper;
 mod launcher;
 mod login;
-#[cfg(node)]
-mod one_try;
 mod plan;
 pub(crate) mod reference;
 #[cfg(node)]
-mod values;
+mod root;
 #[cfg(node)]
-mod waiting;
+mod worker;
 
 #[cfg(node)]
-use {super::keep::Assignment, futures_util::future::BoxFuture, std::convert::Infallible};
+use {
+    super::keep::Assignment, super::wall::worker::WorkerTask, anyhow::Result,
+    futures_util::future::BoxFuture, std::convert::Infallible,
+};
 
+use super::mistake::Mistake;
 use super::plan::{Grant, Plan};
 use super::vault::template;
 use super::{
@@ -33,6 +32,7 @@ use crate::model::pod::{
     BANK_VAULTS, Container, Pod, ServiceAccount, VAULT_ENV, VAULT_ENV_SKIP, is_reference,
 };
 
+const NAME: &str = "vault-env";
 const SKIP_LABELS: [&str; 2] = [
     "security.banzaicloud.io/mutate",
     "security.bank-vaults.io/mutate",
@@ -64,7 +64,7 @@ pub(super) struct VaultEnv<'a>(pub &'a Config);
 
 impl Selector for VaultEnv<'_> {
     fn name(&self) -> &str {
-        "vault-env"
+        NAME
     }
 
     fn scope(&self) -> Scope {
@@ -114,7 +114,7 @@ impl Planner for VaultEnv<'_> {
         false
     }
 
-    fn plan(&self, pod: &Pod, _: &ServiceAccount) -> Result<Plan, String> {
+    fn plan(&self, pod: &Pod, _: &ServiceAccount) -> Result<Plan, Mistake> {
         plan::plan(pod, self.0)
     }
 
@@ -131,7 +131,12 @@ impl Planner for VaultEnv<'_> {
 impl Keeper for VaultEnv<'_> {
     #[cfg(node)]
     fn keep<'a>(&'a self, work: Assignment<'a>) -> BoxFuture<'a, Infallible> {
-        Box::pin(keeper::keep(work))
+        Box::pin(root::keep(work))
+    }
+
+    #[cfg(node)]
+    fn work<'a>(&'a self, task: WorkerTask<'a>) -> BoxFuture<'a, Result<Infallible>> {
+        Box::pin(worker::work(task))
     }
 }
 
@@ -168,7 +173,7 @@ impl Explainer for VaultEnv<'_> {
             let faults = templates.filter_map(|template| template::check(&template).err());
             review
                 .faults
-                .extend(faults.map(|why| format!("{name}: {why}")));
+                .extend(faults.map(|why| Mistake::from(why).within(&name)));
         }
         review
     }

@@ -8,9 +8,11 @@ use super::{login, reference};
 use crate::model::config::Config;
 use crate::model::pod::{Container, Pod, ServiceAccount, VAULT_ENV, VAULT_ENV_SKIP};
 use crate::model::{limits, text};
+use crate::providers::mistake::Mistake;
 use crate::providers::plan::{AtStart, Grant, Injection, Plan, checked};
-use crate::providers::starts::Question;
-use crate::providers::vault::plan::{Secrets, note_on_certificate};
+use crate::providers::questions::Question;
+use crate::providers::vault::plan::note_on_certificate;
+use crate::providers::vault::secrets::Secrets;
 use crate::providers::vault::setup::Setup;
 use crate::providers::vault::template::Call;
 use crate::providers::{Provider, vault};
@@ -86,6 +88,10 @@ impl Settings {
         names.find_map(|name| Some((*name, question.setting(name)?)))
     }
 
+    pub(super) fn wants_whole_secrets(&self, question: &Question) -> bool {
+        !self.from_paths.is_empty() || self.own_paths(question).is_some()
+    }
+
     /// The secrets of which this start gets every key. The pod's annotation wins over the container's variable.
     pub(super) fn paths_for(&self, question: &Question) -> Result<Vec<Call>, String> {
         let own = self.own_paths(question);
@@ -138,7 +144,7 @@ impl Settings {
     }
 }
 
-pub(super) fn plan(pod: &Pod, config: &Config) -> Result<Plan, String> {
+pub(super) fn plan(pod: &Pod, config: &Config) -> Result<Plan, Mistake> {
     let mut grant = Grant {
         reason: reason(pod)?,
         ..Grant::default()
@@ -216,14 +222,14 @@ fn likely_starts(containers: &[&Container]) -> Vec<Question> {
 }
 
 /// It fails for a mistake in one of them.
-fn first_starts(settings: &Settings, containers: &[&Container]) -> Result<Vec<Question>, String> {
+fn first_starts(settings: &Settings, containers: &[&Container]) -> Result<Vec<Question>, Mistake> {
     let starts: Vec<_> = containers
         .iter()
         .filter_map(|container| settings.first_start(container))
         .collect();
     for start in &starts {
-        let fault = |why| format!("{}: {why}", start.container);
-        settings.paths_for(start).map_err(fault)?;
+        let fault = |why: Mistake| why.within(&start.container);
+        settings.paths_for(start).map_err(|why| fault(why.into()))?;
         for (name, value) in &start.references {
             reference::parse(name, value).map_err(fault)?;
         }

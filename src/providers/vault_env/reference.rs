@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
-use crate::providers::plan::MUST_STAY;
-use crate::providers::vault::plan::clean;
+use crate::providers::mistake::Mistake;
+use crate::providers::vault::paths::clean;
 use crate::providers::vault::template::{Call, Template, Verb};
 
 /// As in bank-vaults, it ends at the first `}`, and takes one more if that comes next.
@@ -50,16 +50,16 @@ impl Part {
 }
 
 /// The parts that the variable's real value is put together from.
-pub(super) fn parse(name: &str, value: &str) -> Result<Vec<Part>, String> {
+pub(super) fn parse(name: &str, value: &str) -> Result<Vec<Part>, Mistake> {
     let parts = if INLINE.is_match(value) {
         inline(name, value)
     } else {
         whole(name, value).map(|part| vec![part])
     };
-    parts.map_err(|why| format!("{name}: {why}"))
+    parts.map_err(|why| why.within(name))
 }
 
-fn inline(name: &str, value: &str) -> Result<Vec<Part>, String> {
+fn inline(name: &str, value: &str) -> Result<Vec<Part>, Mistake> {
     let mut parts = Vec::new();
     let mut found = INLINE.captures_iter(value);
     for text in INLINE.split(value) {
@@ -85,7 +85,7 @@ pub(super) fn is_token(name: &str, reference: &str) -> bool {
     )
 }
 
-fn whole(name: &str, reference: &str) -> Result<Part, String> {
+fn whole(name: &str, reference: &str) -> Result<Part, Mistake> {
     if is_token(name, reference) {
         return Ok(Part::Token);
     }
@@ -98,8 +98,8 @@ fn whole(name: &str, reference: &str) -> Result<Part, String> {
         .ok_or(UNCLOSED)?;
     let version = rest.strip_prefix('v').and_then(|rest| rest.split_once(':'));
     if version.is_some_and(|(number, _)| number.parse::<u32>().is_ok()) {
-        return Err(format!(
-            "Bookend does not decrypt transit ciphertext; {MUST_STAY} webhook"
+        return Err(Mistake::needs_webhook(
+            "Bookend does not decrypt transit ciphertext;",
         ));
     }
     let mut pieces = rest.splitn(3, '#');
@@ -150,7 +150,7 @@ fn write(path: &str, body: Option<&str>) -> Result<Call, String> {
 pub(crate) fn check_properties(value: &str) {
     let parts = match parse("NAME", value) {
         Ok(parts) => parts,
-        Err(why) => return assert!(why.starts_with("NAME: "), "{why}"),
+        Err(Mistake { why, .. }) => return assert!(why.starts_with("NAME: "), "{why}"),
     };
     assert!(crate::model::pod::is_reference(value));
     assert!(parts.iter().any(|part| matches!(part, Part::Secret { .. })));
@@ -179,7 +179,10 @@ mod tests {
             }
             Part::Secret { call, key } => format!("<{} {} {key}>", call.path, call.body()),
         };
-        parse(name, value).map_or_else(|why| why, |parts| parts.into_iter().map(show).collect())
+        parse(name, value).map_or_else(
+            |mistake| mistake.why,
+            |parts| parts.into_iter().map(show).collect(),
+        )
     }
 
     #[test]

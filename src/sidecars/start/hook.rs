@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::progress::{self, Progress};
+use super::progress::{self, Readiness};
 use crate::clients::nri::wire::{Hook, Hooks, Mount};
 use crate::host::files::{Access, FileAttributes};
 use crate::host::gate_folder::GateFolder;
@@ -30,7 +30,7 @@ const RECORD: &str = "start/state";
 pub(crate) struct Record {
     /// The main containers that had not started when the wait began.
     pub mains: Vec<String>,
-    pub progress: Progress,
+    pub progress: Readiness,
     /// The ids of the runs that had ended before this round of the wait began.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier_runs: Vec<String>,
@@ -40,7 +40,7 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    pub(crate) fn new(mains: Vec<String>, progress: Progress) -> Self {
+    pub(crate) fn new(mains: Vec<String>, progress: Readiness) -> Self {
         Self {
             mains,
             progress,
@@ -72,7 +72,7 @@ pub(crate) fn held_mains(state_folder: &Path, uid: &str) -> Vec<String> {
     match store::peek(state_folder, uid, RECORD) {
         Some(Record {
             mains, progress, ..
-        }) if progress != Progress::Ready => mains,
+        }) if progress != Readiness::Ready => mains,
         _ => Vec::new(),
     }
 }
@@ -144,9 +144,9 @@ fn wait(state_file: &Path, timeout: Duration) -> Result<(), String> {
     loop {
         let json = std::fs::read(state_file).unwrap_or_default();
         match serde_json::from_slice(&json).map(|record: Record| record.progress) {
-            Ok(Progress::Ready) => return Ok(()),
-            Ok(Progress::Failed(why)) => return Err(progress::not_started(&why)),
-            Ok(Progress::Waiting(why)) => reason = why,
+            Ok(Readiness::Ready) => return Ok(()),
+            Ok(Readiness::Failed(why)) => return Err(progress::not_started(&why)),
+            Ok(Readiness::Waiting(why)) => reason = why,
             Err(_) => {}
         }
         if began.elapsed() >= timeout {
@@ -196,9 +196,9 @@ mod tests {
         let folder = store.folder("a-1").unwrap();
         assert!(held_mains(root.path(), "a-1").is_empty());
         for (progress, want) in [
-            (Progress::Waiting("db is not ready".into()), vec!["main"]),
-            (Progress::Failed("db has exited".into()), vec!["main"]),
-            (Progress::Ready, vec![]),
+            (Readiness::Waiting("db is not ready".into()), vec!["main"]),
+            (Readiness::Failed("db has exited".into()), vec!["main"]),
+            (Readiness::Ready, vec![]),
         ] {
             let mains = vec!["main".into()];
             folder.save(RECORD, &Record::new(mains, progress)).unwrap();

@@ -16,7 +16,7 @@ use crate::sidecars::{ending, target};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
-pub(crate) struct Plan {
+pub(crate) struct WaitPlan {
     /// The wait, or why there is none although the pod or the configuration asks for one.
     pub wait: Result<Wait, String>,
     /// What the pod's author should hear of.
@@ -37,7 +37,7 @@ pub(crate) struct Wait {
 pub(crate) struct Awaited {
     pub name: String,
     pub criterion: Criterion,
-    pub judge: Judge,
+    pub checked_by: CheckedBy,
     /// What would make it ready but for the catalogue's check.
     pub own_criterion: Criterion,
 }
@@ -57,12 +57,12 @@ pub(crate) enum Criterion {
 
 /// Who finds out whether the criterion is met.
 #[derive(Debug, PartialEq)]
-pub(crate) enum Judge {
+pub(crate) enum CheckedBy {
     Bookend(Test),
     /// Bookend only watches what kubelet does and reports.
     Kubelet,
     /// The check has this mistake, so the sidecar is never ready.
-    Nobody(String),
+    Invalid(String),
 }
 
 /// A probe that Bookend can run.
@@ -156,7 +156,7 @@ pub(crate) fn is_asked_for(annotations: &Pairs) -> Option<bool> {
 }
 
 /// `None` where neither the pod nor the configuration asks for a wait.
-pub(crate) fn plan(pod: &Pod, config: &config::Sidecars) -> Option<Plan> {
+pub(crate) fn plan(pod: &Pod, config: &config::Sidecars) -> Option<WaitPlan> {
     if !is_asked_for(&pod.metadata.annotations).unwrap_or(config.wait_for_sidecars) {
         return None;
     }
@@ -165,7 +165,7 @@ pub(crate) fn plan(pod: &Pod, config: &config::Sidecars) -> Option<Plan> {
         config,
         mistakes: Vec::new(),
     };
-    Some(Plan {
+    Some(WaitPlan {
         wait: planner.wait(),
         mistakes: planner.mistakes,
     })
@@ -260,9 +260,9 @@ impl<'a> Planner<'a> {
         let entry = catalogue::of_sidecar(&self.config.catalogue, self.pod, sidecar);
         let own_criterion = Criterion::of(sidecar);
         let entry = entry.filter(|entry| entry.probe_waits_for_app || !own_criterion.is_probe());
-        let (criterion, judge) = if let Some(written) = self.annotation(&key) {
-            let judge = self.judge_of_check(&key, written.parse(), sidecar);
-            (Criterion::Annotation, judge)
+        let (criterion, checked_by) = if let Some(written) = self.annotation(&key) {
+            let checked_by = self.judge_of_check(&key, written.parse(), sidecar);
+            (Criterion::Annotation, checked_by)
         } else if let Some(check) = entry.and_then(|entry| entry.ready.clone()) {
             let source = format!("the catalogue's check for {}", sidecar.name);
             let criterion = match check.0 {
@@ -281,12 +281,12 @@ impl<'a> Planner<'a> {
                 self.judge_of_probe("readiness", probe, sidecar),
             )
         } else {
-            (own_criterion, Judge::Kubelet)
+            (own_criterion, CheckedBy::Kubelet)
         };
         Awaited {
             name: sidecar.name.clone(),
             criterion,
-            judge,
+            checked_by,
             own_criterion,
         }
     }
@@ -296,7 +296,7 @@ impl<'a> Planner<'a> {
         source: &str,
         check: Result<Check, String>,
         sidecar: &Container,
-    ) -> Judge {
+    ) -> CheckedBy {
         let test = check.and_then(|check| match check.0 {
             Form::Probe(probe) => test(&probe, sidecar).map_err(|why| why.to_string()),
             Form::Listening => Ok(Test {
@@ -306,16 +306,16 @@ impl<'a> Planner<'a> {
             }),
         });
         match test {
-            Ok(test) => Judge::Bookend(test),
+            Ok(test) => CheckedBy::Bookend(test),
             Err(why) => {
                 let mistake = format!("{source}: {why}");
                 self.mistake(mistake.clone());
-                Judge::Nobody(mistake)
+                CheckedBy::Invalid(mistake)
             }
         }
     }
 
-    fn judge_of_probe(&mut self, kind: &str, probe: &Probe, sidecar: &Container) -> Judge {
+    fn judge_of_probe(&mut self, kind: &str, probe: &Probe, sidecar: &Container) -> CheckedBy {
         // Only kubelet has the variables' values, and only its pace gives a number of successes a meaning.
         let mut words = probe.exec.iter().flat_map(|exec| &exec.command);
         let has_variable = |word: &String| {
@@ -327,7 +327,7 @@ impl<'a> Planner<'a> {
             })
         };
         if probe.success_threshold > 1 || words.any(has_variable) {
-            return Judge::Kubelet;
+            return CheckedBy::Kubelet;
         }
         test(probe, sidecar).map_or_else(
             |why| {
@@ -335,9 +335,9 @@ impl<'a> Planner<'a> {
                 self.mistake(format!(
                     "Bookend does not run the {kind} probe of {name}, and waits for kubelet's result: {why}"
                 ));
-                Judge::Kubelet
+                CheckedBy::Kubelet
             },
-            Judge::Bookend,
+            CheckedBy::Bookend,
         )
     }
 }
@@ -376,8 +376,8 @@ fn test(probe: &Probe, sidecar: &Container) -> Result<Test> {
 /// One main that cannot have the hook decides for all, so that the mains keep their order.
 fn bars_hook(pod: &Pod, mains: &[&Container], sidecars: &[Awaited]) -> Option<String> {
     // A hold would hide the mistake until the time-out. A refusal shows it at once.
-    let mut judges = sidecars.iter().map(|sidecar| &sidecar.judge);
-    if judges.any(|judge| matches!(judge, Judge::Nobody(_))) {
+    let mut judges = sidecars.iter().map(|sidecar| &sidecar.checked_by);
+    if judges.any(|checked_by| matches!(checked_by, CheckedBy::Invalid(_))) {
         return Some("a check has a mistake".into());
     }
     for main in mains {

@@ -10,7 +10,7 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::plan::{Action, Protocol, Test};
-use super::progress::Answer;
+use super::progress::ProbeResult;
 use super::sockets;
 use crate::clients::cri::{Cri, Run, State};
 use crate::clients::health;
@@ -78,7 +78,7 @@ impl Prober {
     }
 
     /// Tells `report` each answer, until the probe has passed or is found to be out of reach.
-    pub(super) async fn until_passed(&self, test: &Test, run: &Run, report: impl Fn(Answer)) {
+    pub(super) async fn until_passed(&self, test: &Test, run: &Run, report: impl Fn(ProbeResult)) {
         if let State::Running { since } = run.state {
             since.plus(test.initial_delay).arrive().await;
         }
@@ -88,11 +88,11 @@ impl Prober {
             self.take_turn(&test.action).await;
             let began = Instant::now();
             match self.attempt(test, run, &mut route).await {
-                Ok(()) => return report(Answer::Passed),
+                Ok(()) => return report(ProbeResult::Passed),
                 Err(error) if error.is::<Sandboxed>() => {
-                    return report(Answer::OutOfReach(error.to_string()));
+                    return report(ProbeResult::OutOfReach(error.to_string()));
                 }
-                Err(error) => report(Answer::Failed(text::clip(&format!("{error:#}"), 200))),
+                Err(error) => report(ProbeResult::Failed(text::clip(&format!("{error:#}"), 200))),
             }
             sleep(pause(first.elapsed(), began.elapsed())).await;
         }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::plan::{Judge, Test, Wait};
+use super::plan::{CheckedBy, Test, Wait};
 use super::probe::{Allowance, Prober};
-use super::progress::Answer;
+use super::progress::ProbeResult;
 use crate::clients::cri::{Cri, Observed, Run, State};
 
 /// Dropping it ends them all.
@@ -16,7 +16,7 @@ pub(crate) struct Probes {
     prober: Arc<Prober>,
     /// These two are by the container's id.
     going: BTreeMap<String, Going>,
-    answers: watch::Sender<BTreeMap<String, Answer>>,
+    answers: watch::Sender<BTreeMap<String, ProbeResult>>,
 }
 
 struct Going {
@@ -34,7 +34,7 @@ impl Probes {
     }
 
     /// It tells of a probe's first answer and of its last. Other answers come too often for that.
-    pub(crate) fn answers(&self) -> watch::Receiver<BTreeMap<String, Answer>> {
+    pub(crate) fn answers(&self) -> watch::Receiver<BTreeMap<String, ProbeResult>> {
         self.answers.subscribe()
     }
 
@@ -44,7 +44,7 @@ impl Probes {
         for sidecar in &wait.sidecars {
             let run = runs.runs.get(&sidecar.name);
             let running = run.filter(|run| matches!(run.state, State::Running { .. }));
-            if let (Judge::Bookend(test), Some(run)) = (&sidecar.judge, running) {
+            if let (CheckedBy::Bookend(test), Some(run)) = (&sidecar.checked_by, running) {
                 let same = earlier.remove(&run.id).filter(|going| going.test == *test);
                 let going = same.unwrap_or_else(|| self.begin(test, run));
                 self.going.insert(run.id.clone(), going);
@@ -64,9 +64,9 @@ impl Probes {
     fn begin(&self, test: &Test, run: &Run) -> Going {
         let answers = self.answers.clone();
         let id = run.id.clone();
-        let report = move |answer: Answer| {
+        let report = move |answer: ProbeResult| {
             answers.send_if_modified(|answers| {
-                let is_last = !matches!(answer, Answer::Failed(_));
+                let is_last = !matches!(answer, ProbeResult::Failed(_));
                 let is_first = answers.insert(id.clone(), answer).is_none();
                 is_last || is_first
             });

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::plan::{Awaited, Criterion, Judge, Wait};
+use super::plan::{Awaited, CheckedBy, Criterion, Wait};
 use crate::model::runs::{Run, State};
 use crate::model::text;
 use crate::model::time::Moment;
@@ -17,7 +17,7 @@ const REASON_CHARS: usize = 600;
 
 #[derive(Clone, Debug, Deserialize, Eq, PartialEq, Serialize)]
 #[serde(tag = "state", content = "reason", rename_all = "lowercase")]
-pub(crate) enum Progress {
+pub(crate) enum Readiness {
     Waiting(String),
     /// The mains may run.
     Ready,
@@ -27,7 +27,7 @@ pub(crate) enum Progress {
 
 /// What a probe last found.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Answer {
+pub(crate) enum ProbeResult {
     Passed,
     Failed(String),
     /// Bookend cannot run it at all, for this reason.
@@ -41,7 +41,7 @@ pub(crate) struct Evidence<'a> {
     /// When kubelet last asked to create each container, by name.
     pub created: &'a BTreeMap<String, Moment>,
     /// By the container's id.
-    pub answers: &'a BTreeMap<String, Answer>,
+    pub answers: &'a BTreeMap<String, ProbeResult>,
 }
 
 /// The termination message of a main container that has waited for `timeout`.
@@ -55,7 +55,7 @@ pub(crate) fn not_started(reason: &str) -> String {
     format!("Not started by Bookend: {reason}")
 }
 
-pub(crate) fn assess(wait: &Wait, evidence: &Evidence<'_>) -> Progress {
+pub(crate) fn assess(wait: &Wait, evidence: &Evidence<'_>) -> Readiness {
     let facts = evidence.facts;
     let mut reasons = Vec::new();
     for sidecar in &wait.sidecars {
@@ -63,7 +63,7 @@ pub(crate) fn assess(wait: &Wait, evidence: &Evidence<'_>) -> Progress {
         let run = facts.observed.runs.get(name);
         let answer = run.and_then(|run| evidence.answers.get(&run.id));
         let last_answer = match answer {
-            Some(Answer::Failed(why) | Answer::OutOfReach(why)) => {
+            Some(ProbeResult::Failed(why) | ProbeResult::OutOfReach(why)) => {
                 format!(" (the probe's last answer: {why})")
             }
             _ => String::new(),
@@ -71,14 +71,14 @@ pub(crate) fn assess(wait: &Wait, evidence: &Evidence<'_>) -> Progress {
         let container = facts.pod.container(name);
         let has_finished = container.is_some_and(|sidecar| facts.finished(sidecar).is_ok());
         let is_earlier = run.is_some_and(|run| evidence.earlier_runs.contains(&run.id));
-        let why = match (&sidecar.judge, run.map(|run| (run, run.state))) {
+        let why = match (&sidecar.checked_by, run.map(|run| (run, run.state))) {
             // The mains have been running without it.
             _ if has_finished && is_earlier => continue,
             (_, Some((_, State::Exited { code, .. }))) if has_finished => {
                 let reason = format!("the sidecar {name} has exited with {code}{last_answer}");
-                return Progress::Failed(text::clip(&reason, REASON_CHARS));
+                return Readiness::Failed(text::clip(&reason, REASON_CHARS));
             }
-            (Judge::Nobody(mistake), _) => mistake.clone(),
+            (CheckedBy::Invalid(mistake), _) => mistake.clone(),
             (_, Some((run, State::Running { since }))) => {
                 if is_ready(sidecar, run, since, evidence) {
                     continue;
@@ -98,9 +98,9 @@ pub(crate) fn assess(wait: &Wait, evidence: &Evidence<'_>) -> Progress {
         ));
     }
     if reasons.is_empty() {
-        return Progress::Ready;
+        return Readiness::Ready;
     }
-    Progress::Waiting(text::clip(&reasons.join("; "), REASON_CHARS))
+    Readiness::Waiting(text::clip(&reasons.join("; "), REASON_CHARS))
 }
 
 /// For a sidecar that is running. Kubelet's own result counts too, so that no pod waits longer than kubelet would.
@@ -110,11 +110,13 @@ fn is_ready(sidecar: &Awaited, run: &Run, since: Moment, evidence: &Evidence<'_>
     let has_hook = sidecar.own_criterion == Criterion::PostStart;
     match (sidecar.criterion, answer) {
         // A hook that waits for the proxy knows better than its first socket does.
-        (Criterion::Listening, Some(Answer::Passed)) if has_hook => meets_own(),
-        (_, Some(Answer::Passed)) => true,
+        (Criterion::Listening, Some(ProbeResult::Passed)) if has_hook => meets_own(),
+        (_, Some(ProbeResult::Passed)) => true,
         (Criterion::Annotation, _) => false,
         // The pod has not asked for the catalogue's check, so one that cannot be run must not fail it.
-        (Criterion::Catalogue | Criterion::Listening, Some(Answer::OutOfReach(_))) => meets_own(),
+        (Criterion::Catalogue | Criterion::Listening, Some(ProbeResult::OutOfReach(_))) => {
+            meets_own()
+        }
         (Criterion::Catalogue | Criterion::Listening, _) => {
             sidecar.own_criterion.is_probe() && meets_own()
         }
@@ -160,7 +162,7 @@ mod tests {
         /// More of the configuration.
         config: &'static str,
         state: Option<State>,
-        answer: Option<Answer>,
+        answer: Option<ProbeResult>,
         reported: &'static str,
         main_created: Option<Moment>,
         earlier_runs: Vec<String>,
@@ -175,7 +177,7 @@ mod tests {
             }
         }
 
-        fn progress(&self) -> Progress {
+        fn progress(&self) -> Readiness {
             let pod = from_yaml(&format!(
                 "{{metadata: {{annotations: {{bookend.dev/sidecars: side}}}},
                   spec: {{restartPolicy: OnFailure, containers: [{{name: side, {}}}, {{name: main}}]}}}}",
@@ -211,7 +213,7 @@ mod tests {
         }
 
         fn is_ready(&self) -> bool {
-            self.progress() == Progress::Ready
+            self.progress() == Readiness::Ready
         }
     }
 
@@ -219,14 +221,14 @@ mod tests {
     fn a_sidecar_with_no_probe_is_ready_once_it_runs() {
         assert!(Case::running("").is_ready());
         let want = "the sidecar side is not ready: it has not started";
-        assert_eq!(Case::default().progress(), Progress::Waiting(want.into()));
+        assert_eq!(Case::default().progress(), Readiness::Waiting(want.into()));
         let unpullable = Case {
             reported: "{name: side, state: {waiting: {reason: ErrImagePull}}}",
             ..Case::default()
         };
         assert_eq!(
             unpullable.progress(),
-            Progress::Waiting(format!("{want} (ErrImagePull)"))
+            Readiness::Waiting(format!("{want} (ErrImagePull)"))
         );
     }
 
@@ -236,18 +238,18 @@ mod tests {
         let ready = "{containerID: 'containerd://id', started: true, ready: true}";
         let earlier_run = "{containerID: 'containerd://old', started: true, ready: true}";
         for (kind, answer, reported, want) in [
-            ("startupProbe", Some(Answer::Passed), "", true),
+            ("startupProbe", Some(ProbeResult::Passed), "", true),
             ("startupProbe", None, started, true),
             ("startupProbe", None, earlier_run, false),
             (
                 "readinessProbe",
-                Some(Answer::Failed("no".into())),
+                Some(ProbeResult::Failed("no".into())),
                 started,
                 false,
             ),
             (
                 "readinessProbe",
-                Some(Answer::Failed("no".into())),
+                Some(ProbeResult::Failed("no".into())),
                 ready,
                 true,
             ),
@@ -267,16 +269,16 @@ mod tests {
         let ready = "{containerID: 'containerd://id', ready: true}";
         let hooked = "lifecycle: {postStart: {}}";
         let started = "{containerID: 'containerd://id', started: true}";
-        let failed = || Answer::Failed("no".into());
-        let out_of_reach = || Answer::OutOfReach("it is in a sandbox".into());
+        let failed = || ProbeResult::Failed("no".into());
+        let out_of_reach = || ProbeResult::OutOfReach("it is in a sandbox".into());
         for (side, answer, reported, want) in [
-            ("", Answer::Passed, "", true),
+            ("", ProbeResult::Passed, "", true),
             ("", failed(), ready, false),
             ("", out_of_reach(), "", true),
-            (hooked, Answer::Passed, "", false),
-            (hooked, Answer::Passed, started, true),
+            (hooked, ProbeResult::Passed, "", false),
+            (hooked, ProbeResult::Passed, started, true),
             (hooked, failed(), started, false),
-            (&probed, Answer::Passed, "", true),
+            (&probed, ProbeResult::Passed, "", true),
             (&probed, failed(), ready, true),
             (&probed, out_of_reach(), "", false),
         ] {
@@ -323,7 +325,7 @@ mod tests {
                 reported,
                 ..Case::running(&format!("livenessProbe: {PROBE}"))
             };
-            assert_eq!(matches!(case.progress(), Progress::Failed(_)), want_failed);
+            assert_eq!(matches!(case.progress(), Readiness::Failed(_)), want_failed);
         }
     }
 
@@ -357,12 +359,12 @@ mod tests {
         };
         let want = "the sidecar side has exited with 0 (the probe's last answer: no)";
         assert_eq!(
-            after_exit(0, Answer::Failed("no".into())),
-            Progress::Failed(want.into())
+            after_exit(0, ProbeResult::Failed("no".into())),
+            Readiness::Failed(want.into())
         );
         assert!(matches!(
-            after_exit(1, Answer::Passed),
-            Progress::Waiting(_)
+            after_exit(1, ProbeResult::Passed),
+            Readiness::Waiting(_)
         ));
     }
 }

@@ -44,15 +44,30 @@ impl Support {
 pub(crate) struct Survey {
     is_installed: Mutex<bool>,
     last: Mutex<Option<(Instant, Arc<Support>)>>,
+    /// The simulation's node has no programs to install or to ask.
+    #[cfg(test)]
+    given: Option<Arc<Support>>,
 }
 
 impl Survey {
+    #[cfg(test)]
+    pub(crate) fn that_finds(support: Support) -> Self {
+        Self {
+            given: Some(Arc::new(support)),
+            ..Self::default()
+        }
+    }
+
     /// Fails if no container on this node can have the hook.
     pub(crate) async fn support(
         &self,
         cri: &Cri,
         selinux_context: Option<&str>,
     ) -> Result<Arc<Support>> {
+        #[cfg(test)]
+        if let Some(support) = &self.given {
+            return Ok(support.clone());
+        }
         let (installation, support) =
             tokio::join!(self.install(selinux_context), self.runtimes(cri));
         installation.context("the start hook cannot be installed")?;

@@ -36,7 +36,7 @@ pub(crate) struct Cause {
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Verdict {
+pub(crate) enum Outlook {
     Unchanged,
     Change,
     Stay,
@@ -47,7 +47,7 @@ pub(crate) struct Checked {
     pub namespace: String,
     pub kind: String,
     pub name: String,
-    pub verdict: Verdict,
+    pub verdict: Outlook,
     pub pods: usize,
     pub providers: Vec<String>,
     pub findings: Vec<Finding>,
@@ -78,9 +78,9 @@ impl Totals {
     pub(super) fn add(&mut self, workload: &Checked) {
         self.pods += workload.pods;
         match workload.verdict {
-            Verdict::Unchanged => self.unchanged += 1,
-            Verdict::Change => self.change += 1,
-            Verdict::Stay => self.stay += 1,
+            Outlook::Unchanged => self.unchanged += 1,
+            Outlook::Change => self.change += 1,
+            Outlook::Stay => self.stay += 1,
         }
     }
 }
@@ -154,9 +154,9 @@ impl fmt::Display for Report {
 impl fmt::Display for Checked {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verdict = match self.verdict {
-            Verdict::Unchanged => "moves unchanged",
-            Verdict::Change => "NEEDS A CHANGE",
-            Verdict::Stay => "HAS TO STAY with its webhook",
+            Outlook::Unchanged => "moves unchanged",
+            Outlook::Change => "NEEDS A CHANGE",
+            Outlook::Stay => "HAS TO STAY with its webhook",
         };
         writeln!(
             f,

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::report::{Cause, Checked, GivenBack, Hanging, Report, Totals, Verdict};
+use super::report::{Cause, Checked, GivenBack, Hanging, Outlook, Report, Totals};
 use crate::model::pod::{Meta, Pod, RestartPolicy};
 use crate::model::{config, quantity};
 use crate::sidecars::classify::classify;
@@ -187,9 +187,9 @@ impl Group {
 
     fn checked(self, name: Name) -> Checked {
         let verdict = match self.findings.iter().map(|finding| finding.weight).max() {
-            Some(Weight::Stay) => Verdict::Stay,
-            Some(Weight::Change) => Verdict::Change,
-            Some(Weight::Advice) | None => Verdict::Unchanged,
+            Some(Weight::Stay) => Outlook::Stay,
+            Some(Weight::Change) => Outlook::Change,
+            Some(Weight::Advice) | None => Outlook::Unchanged,
         };
         Checked {
             namespace: name.namespace,

@@ -6,7 +6,8 @@ use super::report::{Finding, Weight};
 use crate::model::config;
 use crate::model::pod::Pod;
 use crate::model::text;
-use crate::providers::plan::{MUST_STAY, Plan};
+use crate::providers::mistake::{Mistake, Remedy};
+use crate::providers::plan::Plan;
 use crate::providers::{Change, Provider};
 use crate::sidecars::classify::{Roles, SIDECARS};
 use crate::sidecars::hanging::likely_sidecars;
@@ -33,7 +34,7 @@ impl<'a> Findings<'a> {
         let provider = &*planned.provider;
         let name = provider.name();
         match &planned.plan {
-            Plan::Refuse(why) => self.refuse(format!("{name}: {why}")),
+            Plan::Refuse(why) => self.refuse(why.clone().within(name)),
             Plan::Grant(grant) => {
                 self.warnings.extend(grant.notes.iter().cloned());
                 for change in provider.changes(pod, grant) {
@@ -41,7 +42,7 @@ impl<'a> Findings<'a> {
                     self.add(Weight::Change, change);
                 }
                 for why in &planned.review.faults {
-                    self.refuse(format!("{name}: {why}"));
+                    self.refuse(why.clone().within(name));
                 }
             }
             Plan::Nothing(why) => self.add_nothing(pod, provider, why, was_served),
@@ -127,12 +128,12 @@ impl<'a> Findings<'a> {
         self.warn(Weight::Advice, change);
     }
 
-    /// `why` starts with the provider's name.
-    pub(super) fn refuse(&mut self, why: String) {
-        let weight = if why.contains(MUST_STAY) {
-            Weight::Stay
-        } else {
-            Weight::Change
+    /// Its text starts with the provider's name.
+    pub(super) fn refuse(&mut self, mistake: impl Into<Mistake>) {
+        let Mistake { why, remedy } = mistake.into();
+        let weight = match remedy {
+            Remedy::Stay => Weight::Stay,
+            Remedy::Change => Weight::Change,
         };
         self.list.push(Finding {
             weight,

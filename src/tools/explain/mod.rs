@@ -24,7 +24,7 @@ use crate::model::pod::{Container, Pod, RestartPolicy, ServiceAccount};
 use crate::model::text;
 use crate::providers::plan::Plan;
 use crate::providers::{self, Provider, Review, Unserved};
-use crate::sidecars::classify::{Roles, UNKNOWN, classify};
+use crate::sidecars::classify::{Roles, classify};
 use crate::sidecars::decide;
 
 /// Without a configuration file, the defaults hold, and every provider is taken to be on.
@@ -182,7 +182,7 @@ impl<'a> Explainer<'a> {
         let mistakes = roles
             .mistakes
             .iter()
-            .filter(|mistake| !mistake.ends_with(UNKNOWN));
+            .filter(|mistake| !roles.about_unknown_keys.contains(mistake));
         findings.warnings.extend(mistakes.cloned());
         if account.is_none() {
             findings.warnings.extend(missing_account(pod, config));

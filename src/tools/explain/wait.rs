@@ -3,7 +3,7 @@
 use super::report::Start;
 use crate::model::config;
 use crate::model::pod::Pod;
-use crate::sidecars::start::plan::{Awaited, Criterion, Judge, Plan, Wait, plan};
+use crate::sidecars::start::plan::{Awaited, CheckedBy, Criterion, Wait, WaitPlan, plan};
 use crate::sidecars::start::{self, READY, WAIT};
 
 #[derive(Default)]
@@ -14,7 +14,7 @@ pub(super) struct Findings {
 }
 
 pub(super) fn explain(pod: &Pod, config: &config::Sidecars) -> Findings {
-    let Some(Plan { wait, mistakes }) = plan(pod, config) else {
+    let Some(WaitPlan { wait, mistakes }) = plan(pod, config) else {
         return Findings {
             warnings: idle_annotations(pod),
             ..Findings::default()
@@ -23,7 +23,7 @@ pub(super) fn explain(pod: &Pod, config: &config::Sidecars) -> Findings {
     let mut warnings = mistakes;
     let mut refused = Vec::new();
     for sidecar in wait.iter().flat_map(|wait| &wait.sidecars) {
-        if let Judge::Nobody(mistake) = &sidecar.judge {
+        if let CheckedBy::Invalid(mistake) = &sidecar.checked_by {
             warnings.retain(|other| other != mistake);
             refused.push(format!("{}: {mistake}", start::NAME));
         }
@@ -80,11 +80,13 @@ fn describe(wait: &Wait) -> Start {
 
 fn ready_when(
     Awaited {
-        criterion, judge, ..
+        criterion,
+        checked_by,
+        ..
     }: &Awaited,
 ) -> String {
-    match (criterion, judge) {
-        (Criterion::StartupProbe | Criterion::ReadinessProbe, Judge::Kubelet) => {
+    match (criterion, checked_by) {
+        (Criterion::StartupProbe | Criterion::ReadinessProbe, CheckedBy::Kubelet) => {
             format!("kubelet says that {criterion}")
         }
         _ => criterion.to_string(),

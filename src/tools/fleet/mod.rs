@@ -5,15 +5,16 @@ pub(crate) mod summary;
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures_util::{StreamExt, stream};
 use kube::api::ListParams;
 use serde::Deserialize;
 
 use self::summary::Summary;
-use super::installation::{Daemon, Installation};
+use super::installation::{Daemon, Installation, NoOutput};
 use crate::clients::api::is_forbidden;
 use crate::clients::operator::Collection;
+use crate::model::checkup::{self, CheckResult};
 use crate::model::pod::Meta;
 use crate::model::status::Status;
 
@@ -78,7 +79,7 @@ pub(crate) async fn ask_all(
         match answer {
             Ok(Answer::Status(status)) => problems::in_status(&status, &mut summary),
             Ok(Answer::Doctor(report)) => {
-                problems::in_doctors_report(&daemon.node, &report, &mut summary)
+                problems::in_doctors_report(&daemon.node, report, &mut summary)
             }
             Err(error) if is_forbidden(&error) => return Err(error),
             Err(error) => summary.add(problems::NO_ANSWER, &daemon.node, format!("{error:#}")),
@@ -97,7 +98,19 @@ fn is_unservable(node: &Meta) -> bool {
 
 enum Answer {
     Status(Box<Status>),
-    Doctor(String),
+    Doctor(Vec<CheckResult>),
+}
+
+async fn ask_doctor(installation: Installation<'_>, daemon: &Daemon) -> Result<Vec<CheckResult>> {
+    match installation.run(daemon, &["doctor", "-o", "json"]).await {
+        Ok(json) => serde_json::from_str(&json).context("cannot read the daemon's answer"),
+        // Version 0.1.0 refuses the flag.
+        Err(error) if error.is::<NoOutput>() => {
+            let text = installation.run(daemon, &["doctor"]).await?;
+            Ok(checkup::from_first_release(&text))
+        }
+        Err(error) => Err(error),
+    }
 }
 
 async fn ask(
@@ -106,7 +119,7 @@ async fn ask(
     question: Question<'_>,
 ) -> Result<Answer> {
     match question {
-        Question::Doctor => Ok(Answer::Doctor(installation.run(daemon, &["doctor"]).await?)),
+        Question::Doctor => Ok(Answer::Doctor(ask_doctor(installation, daemon).await?)),
         Question::Status { namespace } => {
             let mut status: Box<Status> = installation.status(daemon).await?;
             status

@@ -1,6 +1,7 @@
 //! What needs attention in one node's answer. Pure.
 
 use super::summary::Summary;
+use crate::model::checkup::{CheckResult, Grade};
 use crate::model::status::{GateState, PodStatus, Status};
 
 pub(super) const NO_DAEMON: &str = "Nodes with no daemon";
@@ -36,6 +37,10 @@ pub(super) fn in_status(status: &Status, summary: &mut Summary) {
         ),
         ("Daemons with no API server", no_api_server),
         ("Gates that do not guard", gate),
+        (
+            "Workers that are failing",
+            status.worker_problem().map(String::from),
+        ),
         (
             "Nodes whose pods are too large for NRI",
             status.registration_problem().cloned(),
@@ -88,22 +93,27 @@ fn in_pod(node: &str, pod: &PodStatus, summary: &mut Summary) {
     }
 }
 
-/// `report` is the text that `doctor` prints, which every release has.
-pub(super) fn in_doctors_report(node: &str, report: &str, summary: &mut Summary) {
+pub(super) fn in_doctors_report(node: &str, report: Vec<CheckResult>, summary: &mut Summary) {
     summary.answered += 1;
-    *summary.passed_checks.get_or_insert_default() += report
-        .lines()
-        .filter(|line| line.starts_with("ok "))
-        .count();
-    let failures = report
-        .lines()
-        .filter_map(|line| line.strip_prefix("FAIL")?.trim().split_once(": "));
-    for (check, why) in failures {
-        summary.add(&format!("Failed checks of {check}"), node, why.into());
+    let mut passed = 0;
+    for CheckResult {
+        check,
+        result,
+        detail,
+    } in report
+    {
+        match result {
+            Grade::Ok => passed += 1,
+            Grade::Warn => {
+                *summary
+                    .warnings
+                    .entry(format!("{check}: {detail}"))
+                    .or_default() += 1
+            }
+            Grade::Fail => summary.add(&format!("Failed checks of {check}"), node, detail),
+        }
     }
-    for warning in report.lines().filter_map(|line| line.strip_prefix("WARN")) {
-        *summary.warnings.entry(warning.trim().into()).or_default() += 1;
-    }
+    *summary.passed_checks.get_or_insert_default() += passed;
 }
 
 #[cfg(test)]
@@ -150,7 +160,8 @@ mod tests {
     fn a_doctors_warning_shows_once_and_fails_nothing() {
         let mut summary = Summary::default();
         for node in ["a", "b"] {
-            in_doctors_report(node, "WARN  version: too new\n", &mut summary);
+            let report = json!([{"check": "version", "result": "warn", "detail": "too new"}]);
+            in_doctors_report(node, serde_json::from_value(report).unwrap(), &mut summary);
         }
         let text = summary.to_string();
         assert!(text.contains("Warning:  version: too new (on 2)"), "{text}");
@@ -162,7 +173,9 @@ mod tests {
         let mut summary = Summary::default();
         in_doctors_report(
             "a",
-            "ok    NRI: on\nFAIL  tmpfs: it is full: free some\n",
+            crate::model::checkup::from_first_release(
+                "ok    NRI: on\nFAIL  tmpfs: it is full: free some\n",
+            ),
             &mut summary,
         );
         let text = summary.to_string();

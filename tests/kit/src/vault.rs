@@ -261,3 +261,16 @@ fn spawn_server(flags: &str) -> Pid {
         .id();
     Pid::from_raw(pid.try_into().unwrap())
 }
+
+/// How often Vault has logged in a pod of this namespace.
+pub fn logins_from(namespace: &str) -> usize {
+    let log = fs::read_to_string(format!("{FOLDER}/vault-audit.log")).unwrap();
+    let is_login = |entry: &Value| {
+        api::text(&entry["request"]["path"]).ends_with("/login")
+            && entry["response"]["auth"]["metadata"]["service_account_namespace"] == namespace
+    };
+    let entries = log
+        .lines()
+        .filter_map(|line| serde_json::from_str(line).ok());
+    entries.filter(is_login).count()
+}

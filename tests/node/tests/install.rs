@@ -1,6 +1,7 @@
 //! Setting a node up, and the chart's life. The tests run in the order of their names, on one node that has NRI off.
 
 use std::fs;
+use std::path::Path;
 
 use node_tests::{needs_identity, team};
 use serde_json::json;
@@ -12,6 +13,7 @@ use testkit::{chart, command, image, must, pause, run, until_true, vault};
 
 const CONFIG: &str = "/etc/containerd/config.toml";
 const GATE: &str = "/opt/nri/plugins/99-bookend-gate";
+const PROGRAM: &str = "/usr/local/bin/bookend";
 const JOBS_AT_ONCE: usize = 8;
 
 fn doctor() -> (bool, String) {
@@ -20,6 +22,10 @@ fn doctor() -> (bool, String) {
         output.status.success(),
         String::from_utf8(output.stdout).unwrap(),
     )
+}
+
+fn is_copy_of(copy: &str, original: impl AsRef<Path>) -> bool {
+    fs::read(copy).unwrap() == fs::read(original).unwrap()
 }
 
 fn nri_is_on() -> bool {
@@ -62,6 +68,10 @@ fn a_node_setup_changes_only_what_it_must_and_can_be_undone() {
         fs::read_to_string("/var/lib/bookend/backup-etc-containerd-config.toml").unwrap(),
         original
     );
+    let helper = fs::canonicalize(PROGRAM)
+        .unwrap()
+        .with_file_name("bookend-helper");
+    assert!(is_copy_of(GATE, helper));
     let second = containerd.pid();
     node_setup("--gate").unwrap();
     assert!(
@@ -240,6 +250,23 @@ fn c_user_data_does_the_same_through_an_import() {
 }
 
 #[test]
+fn d_bookend_with_no_helper_is_its_own_gate() {
+    let team = team("no-helper");
+    let alone = format!("{}/bookend-alone", node::FOLDER);
+    fs::copy(PROGRAM, &alone).unwrap();
+    let setup = format!("{alone} node-setup --gate --restart-command");
+    let said = run(&mut command(&setup, &[&node::RESTART_CONTAINERD])).unwrap();
+    let gate = daemon::Gate;
+    assert!(said.contains("the gate is this whole program"), "{said}");
+    assert!(is_copy_of(GATE, PROGRAM));
+    gate.pair();
+    let asks = Template::new([idle("app")]).azure().account("app");
+    team.pod("asks", &asks).event("bookend gate");
+    team.delete("pods", Some(0));
+    fs::remove_file(alone).unwrap();
+}
+
+#[test]
 fn d_programs_installed_from_git_and_from_the_package_do_the_main_job() {
     let team = team("installed");
     let _gate = daemon::Gate::install();
@@ -249,6 +276,8 @@ fn d_programs_installed_from_git_and_from_the_package_do_the_main_job() {
             "{}/{source}/bin/bookend",
             std::env::var("BOOKEND_INSTALLED").unwrap()
         );
+        let said = must(&format!("{program} node-setup --gate --dry-run"));
+        assert!(!said.contains("this whole program"), "{said}");
         // With no configuration, and no flag but these.
         let mut daemon = command(
             &format!(

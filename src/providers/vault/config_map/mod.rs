@@ -1,4 +1,4 @@
-//! Applies one of the agent's own configuration files, from `agent-configmap`, to a pod's setup. Pure.
+//! Applies the agent's own configuration files, from `agent-configmap`, to a pod's setup. Pure. The core never does.
 
 mod section;
 
@@ -6,33 +6,93 @@ use std::net::SocketAddrV4;
 
 use self::section::{Section, Setting};
 use super::annotations::Annotations;
-use super::plan::{self, Login, Place, SecretFile, clean};
-use super::setup::{EmptyDirFolder, Listener, Method, Setup, Tls, TokenUse, template_text};
+use super::paths::clean;
+use super::plan::{self, Login};
+use super::secrets::{Place, SecretFile};
+use super::setup::{Files, Listener, Method, Setup, Tls, TokenUse};
 use super::template::Template;
-use super::view::{Location, View};
+use super::view::{InEmptyDir, View};
 use super::{command, hcl};
 use crate::model::pod::Pod;
-use crate::model::{config, limits, quantity, text};
+use crate::model::{config, limits, text};
+use crate::providers::mistake::Mistake;
 
 /// The agent keeps its token here, where no other container sees it.
 const HOMES: [&str; 2] = ["/home/vault/", "/home/openbao/"];
 
+pub(crate) enum Incomplete {
+    /// Try again with these files too.
+    Unread(Vec<String>),
+    Wrong(Mistake),
+}
+
+/// The setup with its configuration files applied, and with the text of its template files.
+pub(crate) fn complete(
+    stored: &Setup,
+    pod: &Pod,
+    config: &config::Vault,
+    files: &Files,
+) -> Result<Setup, Incomplete> {
+    let mut setup = stored.clone();
+    require(files, stored.agent.config_files.iter())?;
+    for path in &stored.agent.config_files {
+        let name = path.rsplit('/').next().unwrap_or(path);
+        apply(name, &files[path].0, pod, config, &mut setup).map_err(Incomplete::Wrong)?;
+    }
+    require(files, setup.agent.paths().into_iter())?;
+    for (index, path) in &setup.agent.sources {
+        let Some(file) = setup.secrets.files.get_mut(*index) else {
+            continue;
+        };
+        let template = &mut file.template;
+        template.text = template_text(&files[path].0)
+            .map_err(|why| Incomplete::Wrong(format!("{}: {why}", template.name).into()))?;
+    }
+    Ok(setup)
+}
+
+fn require<'a>(files: &Files, paths: impl Iterator<Item = &'a String>) -> Result<(), Incomplete> {
+    let unread: Vec<_> = paths
+        .filter(|path| !files.contains_key(*path))
+        .cloned()
+        .collect();
+    if unread.is_empty() {
+        Ok(())
+    } else {
+        Err(Incomplete::Unread(unread))
+    }
+}
+
+fn template_text(bytes: &[u8]) -> Result<String, String> {
+    if bytes.len() > limits::TEMPLATE_BYTES {
+        return Err(format!(
+            "it is over the limit of {} bytes",
+            limits::TEMPLATE_BYTES
+        ));
+    }
+    String::from_utf8(bytes.into()).map_err(|_| "it is not UTF-8".into())
+}
+
 /// A later file overrides an earlier one, and its templates replace those with the same destinations.
-pub(super) fn apply(
+fn apply(
     name: &str,
     bytes: &[u8],
     pod: &Pod,
     config: &config::Vault,
     setup: &mut Setup,
-) -> Result<(), String> {
+) -> Result<(), Mistake> {
     let mut file = File {
         name,
         pod,
         config,
         setup,
     };
-    let applied = hcl::parse(bytes).and_then(|items| file.top(Section::new(1, &items)));
-    applied.map_err(|why| format!("{}: {name}, {why}", Annotations(pod).key("agent-configmap")))
+    let applied = match hcl::parse(bytes) {
+        Ok(items) => file.top(Section::new(1, &items)),
+        Err(why) => Err(why.into()),
+    };
+    let key = Annotations(pod).key("agent-configmap");
+    applied.map_err(|why| why.after(format!("{key}: {name}, ")))
 }
 
 struct File<'a> {
@@ -42,12 +102,12 @@ struct File<'a> {
     setup: &'a mut Setup,
 }
 
-fn at(line: usize) -> impl Fn(String) -> String {
-    move |why| format!("line {line}: {why}")
+fn at<W: Into<Mistake>>(line: usize) -> impl Fn(W) -> Mistake {
+    move |why| why.into().within(format!("line {line}"))
 }
 
 impl File<'_> {
-    fn top(&mut self, mut top: Section<'_>) -> Result<(), String> {
+    fn top(&mut self, mut top: Section<'_>) -> Result<(), Mistake> {
         top.ignore(
             "exit_after_auth pid_file telemetry disable_idle_connections disable_keep_alives",
         );
@@ -64,14 +124,14 @@ impl File<'_> {
         // A `chmod` may name a file that comes later.
         for (line, index, words) in commands.into_iter().filter(|(.., words)| !words.is_empty()) {
             command::add(self.setup, index, &words, self.pod, self.config)
-                .map_err(|why| at(line)(format!("command: {why}")))?;
+                .map_err(|why| at(line)(why.within("command")))?;
         }
         self.listener(&mut top)?;
         top.finish()
     }
 
     /// The injector passes the address and the annotations on TLS as variables, and those override this block.
-    fn vault(&mut self, mut block: Section<'_>) -> Result<Tls, String> {
+    fn vault(&mut self, mut block: Section<'_>) -> Result<Tls, Mistake> {
         block.ignore("address tls_skip_verify retry");
         self.setup.secrets.target.namespace = block.text("namespace")?.unwrap_or_default();
         let annotated = plan::annotated_tls(Annotations(self.pod))?;
@@ -86,10 +146,10 @@ impl File<'_> {
         block.finish().map(|()| tls)
     }
 
-    fn auto_auth(&mut self, mut block: Section<'_>, tls: Tls) -> Result<(), String> {
+    fn auto_auth(&mut self, mut block: Section<'_>, tls: Tls) -> Result<(), Mistake> {
         let method = block.typed_blocks("method")?.pop();
         let (kind, method) =
-            method.ok_or_else(|| at(block.line)("there is no auto_auth with a method".into()))?;
+            method.ok_or_else(|| at(block.line)("there is no auto_auth with a method"))?;
         self.method(&kind, method, tls)?;
         for (kind, sink) in block
             .typed_blocks("sink")?
@@ -101,7 +161,7 @@ impl File<'_> {
         block.finish()
     }
 
-    fn method(&mut self, kind: &str, mut block: Section<'_>, mut tls: Tls) -> Result<(), String> {
+    fn method(&mut self, kind: &str, mut block: Section<'_>, mut tls: Tls) -> Result<(), Mistake> {
         let line = block.line;
         Method::check_kind(kind).map_err(at(line))?;
         block.ignore("min_backoff max_backoff exit_on_err");
@@ -131,11 +191,10 @@ impl File<'_> {
         block.finish()
     }
 
-    fn sink(&mut self, kind: &str, mut block: Section<'_>) -> Result<(), String> {
+    fn sink(&mut self, kind: &str, mut block: Section<'_>) -> Result<(), Mistake> {
         let mut options = block.block("config")?;
         let path = options.setting("path")?.filter(|_| kind == "file");
-        let path =
-            path.ok_or_else(|| at(block.line)("a sink has to be a file, with a path".into()))?;
+        let path = path.ok_or_else(|| at(block.line)("a sink has to be a file, with a path"))?;
         let mode = options.mode("mode")?;
         let is_in_home = HOMES.iter().any(|home| path.text.starts_with(home));
         match self.place(path) {
@@ -176,13 +235,14 @@ impl File<'_> {
         if let Some(place) = self.setup.place_in_secrets(path.text) {
             return Ok(place);
         }
-        let Some((at, folder, name)) = in_empty_dir(view, path.text) else {
+        let Some(InEmptyDir { at, folder, name }) = view.in_empty_dir(path.text) else {
             return Err(path.mistake(&format!(
                 "must be inside {}, or in an emptyDir that agent-copy-volume-mounts gives the agent; see secret-volume-path",
                 secrets.folders.join(" or ")
             )));
         };
-        check_size(self.pod, &folder.volume).map_err(|why| path.mistake(&why))?;
+        view.check_size(&folder.volume)
+            .map_err(|why| path.mistake(&why))?;
         let known = secrets.folders.iter().position(|known| *known == at);
         let index = known.unwrap_or(secrets.folders.len());
         if index >= limits::VAULT_FOLDERS {
@@ -201,7 +261,7 @@ impl File<'_> {
         })
     }
 
-    fn template_config(&mut self, mut block: Section<'_>) -> Result<(), String> {
+    fn template_config(&mut self, mut block: Section<'_>) -> Result<(), Mistake> {
         block.ignore("exit_on_retry_failure max_connections_per_host");
         let secrets = &mut self.setup.secrets;
         let interval = block.parsed("static_secret_render_interval", "a duration", |value| {
@@ -218,12 +278,12 @@ impl File<'_> {
     }
 
     /// Gives the file's index.
-    fn template(&mut self, mut block: Section<'_>) -> Result<usize, String> {
+    fn template(&mut self, mut block: Section<'_>) -> Result<usize, Mistake> {
         let line = block.line;
         block.ignore("create_dest_dirs command_timeout wait");
         let destination = block
             .setting("destination")?
-            .ok_or_else(|| at(line)("the template has no destination".into()))?;
+            .ok_or_else(|| at(line)("the template has no destination"))?;
         let place = self.place(destination)?;
         let source = block.text("source")?;
         let text = match (block.long_text("contents")?, &source) {
@@ -232,9 +292,7 @@ impl File<'_> {
             }
             (None, Some(_)) => String::new(),
             _ => {
-                return Err(at(line)(
-                    "the template needs either contents or a source".into(),
-                ));
+                return Err(at(line)("the template needs either contents or a source"));
             }
         };
         let file = SecretFile {
@@ -280,7 +338,7 @@ impl File<'_> {
         Ok(index)
     }
 
-    fn listener(&mut self, top: &mut Section<'_>) -> Result<(), String> {
+    fn listener(&mut self, top: &mut Section<'_>) -> Result<(), Mistake> {
         let mut token = TokenUse::Never;
         for mut block in [top.block("cache")?, top.block("api_proxy")?] {
             token = block
@@ -311,7 +369,7 @@ impl File<'_> {
                 || self.setup.agent.listener.is_some()
             {
                 return Err(at(line)(
-                    "there can be one listener, of the type tcp and with tls_disable".into(),
+                    "there can be one listener, of the type tcp and with tls_disable",
                 ));
             }
             block.finish()?;
@@ -322,42 +380,7 @@ impl File<'_> {
     }
 }
 
-/// The folder of a file in an emptyDir, as containers see it and within its volume, and the file's name.
-fn in_empty_dir(view: View<'_>, file: &str) -> Option<(String, EmptyDirFolder, String)> {
-    let file = clean(file).filter(|_| file.starts_with('/'))?;
-    let (parent, name) = file.rsplit_once('/')?;
-    let at = format!("/{parent}");
-    let Ok(Location::EmptyDir { volume, path }) = view.locate(&at) else {
-        return None;
-    };
-    // A file that is a mount of its own would not show a new file that is renamed into its place.
-    let in_folder = Location::EmptyDir {
-        volume: volume.clone(),
-        path: clean(&format!("{path}/{name}"))?,
-    };
-    let is_in_folder = view.locate(&file).is_ok_and(|found| found == in_folder);
-    is_in_folder.then(|| (at, EmptyDirFolder { volume, path }, name.into()))
-}
-
-/// What the daemon writes to a tmpfs counts as its own memory, for as long as the pod keeps a link to it.
-fn check_size(pod: &Pod, volume: &str) -> Result<(), String> {
-    let empty_dir = pod
-        .volume(volume)
-        .and_then(|found| found.empty_dir.as_ref());
-    let Some(in_memory) = empty_dir.filter(|found| !found.medium.is_empty()) else {
-        return Ok(());
-    };
-    let most = limits::VAULT_VOLUME_BYTES;
-    match quantity::parse(&in_memory.size_limit) {
-        Some(size) if (1.0..=most as f64).contains(&size) => Ok(()),
-        _ => Err(format!(
-            "the volume {volume} is in memory, so it needs a sizeLimit of at most {}Mi",
-            most >> 20
-        )),
-    }
-}
-
-fn command_of<'a>(template: &mut Section<'a>) -> Result<Vec<&'a str>, String> {
+fn command_of<'a>(template: &mut Section<'a>) -> Result<Vec<&'a str>, Mistake> {
     let mut exec = template.block("exec")?;
     exec.ignore("timeout");
     let words = [template.words("command")?, exec.words("command")?]

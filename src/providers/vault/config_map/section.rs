@@ -1,9 +1,10 @@
 //! One block of the agent's configuration, which names each key that nobody asks it for.
 
 use crate::model::text;
-use crate::providers::plan::{MUST_STAY, checked};
+use crate::providers::mistake::Mistake;
+use crate::providers::plan::checked;
 use crate::providers::vault::hcl::{Item, Value};
-use crate::providers::vault::plan::mode;
+use crate::providers::vault::paths::mode;
 
 pub(super) struct Section<'a> {
     pub line: usize,
@@ -164,13 +165,13 @@ impl<'a> Section<'a> {
         })
     }
 
-    pub(super) fn finish(self) -> Result<(), String> {
+    pub(super) fn finish(self) -> Result<(), Mistake> {
         match self.items.first() {
-            Some(item) => Err(format!(
-                "line {}: the key {} is not supported; if the pod needs it, {MUST_STAY} injector",
+            Some(item) => Err(Mistake::needs_injector(format!(
+                "line {}: the key {} is not supported; if the pod needs it,",
                 item.line,
                 text::quote(&item.key)
-            )),
+            ))),
             None => Ok(()),
         }
     }

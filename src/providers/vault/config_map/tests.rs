@@ -13,7 +13,8 @@ fn applied(files: &[&str]) -> Result<Setup, String> {
             &pod_with(annotations, ""),
             &config::Vault::default(),
             &mut setup,
-        )?;
+        )
+        .map_err(|mistake| mistake.why)?;
     }
     Ok(setup)
 }
@@ -158,7 +159,9 @@ fn an_empty_dir_in_memory_takes_files_only_if_it_is_small() {
         let config = config::Vault::default();
         match apply("c", text.as_bytes(), &pod, &config, &mut setup) {
             Ok(()) => assert!(is_taken, "{size}"),
-            Err(why) => assert!(!is_taken && why.contains("at most 16Mi"), "{size}: {why}"),
+            Err(Mistake { why, .. }) => {
+                assert!(!is_taken && why.contains("at most 16Mi"), "{size}: {why}")
+            }
         }
     }
 }
@@ -199,7 +202,7 @@ fn a_destination_may_be_in_a_folder_of_a_shared_empty_dir_and_in_no_other_volume
         );
         match result {
             Ok(()) => assert_eq!(setup.file_paths(), [destination]),
-            Err(why) => assert!(why.contains("must be inside"), "{why}"),
+            Err(Mistake { why, .. }) => assert!(why.contains("must be inside"), "{why}"),
         }
     }
 }

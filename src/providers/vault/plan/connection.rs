@@ -2,13 +2,14 @@
 
 use url::Host;
 
-use super::{Target, clean};
 use crate::model::config::{self, Address};
 use crate::model::pod::Pod;
 use crate::model::text;
-use crate::providers::plan::MUST_STAY;
+use crate::providers::mistake::Mistake;
 use crate::providers::vault::annotations::Annotations;
 use crate::providers::vault::certificate;
+use crate::providers::vault::paths::clean;
+use crate::providers::vault::secrets::Target;
 use crate::providers::vault::setup::{Listener, Method, Setup, Tls, TokenUse};
 use crate::providers::vault::view::View;
 
@@ -138,7 +139,7 @@ pub(crate) fn apply_tls(
     pod: &Pod,
     config: &config::Vault,
     setup: &mut Setup,
-) -> Result<(), String> {
+) -> Result<(), Mistake> {
     let target = &setup.secrets.target;
     let view = View {
         pod,
@@ -188,23 +189,24 @@ pub(crate) fn note_on_certificate(setup: &Setup, config: &config::Vault) -> Opti
 }
 
 /// The name takes the host's place in each URL, and resolves to that host. An IP address or a proxy would get around that.
-fn check_server_name(name: &str, setup: &Setup) -> Result<(), String> {
+fn check_server_name(name: &str, setup: &Setup) -> Result<(), Mistake> {
     match Host::parse(name) {
         Ok(Host::Domain(_)) if setup.agent.proxy.is_none() => Ok(()),
-        Ok(Host::Domain(_)) => Err(format!(
-            "tls-server-name does not work through a proxy; {MUST_STAY} injector"
+        Ok(Host::Domain(_)) => Err(Mistake::needs_injector(
+            "tls-server-name does not work through a proxy;",
         )),
         _ => Err(format!(
             "tls-server-name is {}, and must be a host's name",
             text::quote(name)
-        )),
+        )
+        .into()),
     }
 }
 
 pub(super) fn annotated_listener(
     annotations: Annotations<'_>,
     setup: &Setup,
-) -> Result<Option<Listener>, String> {
+) -> Result<Option<Listener>, Mistake> {
     if !annotations.is_on("agent-cache-enable")? {
         return Ok(None);
     }
@@ -221,7 +223,7 @@ pub(super) fn annotated_listener(
         token: token.unwrap_or(TokenUse::IfNone),
     };
     listener(annotations.0, setup, wanted)
-        .map_err(|why| format!("{}: {why}", annotations.key("agent-cache-enable")))
+        .map_err(|why| why.within(annotations.key("agent-cache-enable")))
 }
 
 /// A pod that renders once has no sidecar, and so no listener.
@@ -229,13 +231,13 @@ pub(crate) fn listener(
     pod: &Pod,
     setup: &Setup,
     wanted: Listener,
-) -> Result<Option<Listener>, String> {
+) -> Result<Option<Listener>, Mistake> {
     if setup.secrets.once {
         return Ok(None);
     }
     if pod.spec.host_network {
-        return Err(format!(
-            "with hostNetwork, the listener would give the pod's token to the whole node; {MUST_STAY} injector"
+        return Err(Mistake::needs_injector(
+            "with hostNetwork, the listener would give the pod's token to the whole node;",
         ));
     }
     Ok(Some(wanted))

@@ -2,11 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::{Place, SecretFile, Secrets, clean, folder, mode};
+use super::folder;
 use crate::model::config::{self, DefaultTemplate};
 use crate::model::{limits, text};
+use crate::providers::mistake::Mistake;
 use crate::providers::vault::annotations::{Annotations, FILE_SOURCES};
 use crate::providers::vault::command;
+use crate::providers::vault::paths::{clean, mode};
+use crate::providers::vault::secrets::{Place, SecretFile, Secrets};
 use crate::providers::vault::setup::Setup;
 use crate::providers::vault::template::Template;
 
@@ -61,7 +64,7 @@ pub(super) fn add_files(
     annotations: Annotations<'_>,
     config: &config::Vault,
     setup: &mut Setup,
-) -> Result<(), String> {
+) -> Result<(), Mistake> {
     let style =
         annotations.parsed(
             "agent-inject-default-template",
@@ -101,7 +104,8 @@ pub(super) fn add_files(
             return Err(format!(
                 "{} and {} both write {at}/{file}; rename one",
                 other.template.name, template.name
-            ));
+            )
+            .into());
         }
         if let Some(other) = spec
             .files
@@ -111,7 +115,8 @@ pub(super) fn add_files(
             return Err(format!(
                 "one of {} and {} writes a file where the other needs a folder; rename one",
                 other.template.name, template.name
-            ));
+            )
+            .into());
         }
         let mode = annotations.parsed(
             &key("agent-inject-perms"),
@@ -139,7 +144,7 @@ pub(super) fn add_files(
         let key = format!("agent-inject-command-{name}");
         if let Some(line) = annotations.raw(&key) {
             command::add(setup, index, &[line], annotations.0, config)
-                .map_err(|why| format!("{}: {why}", annotations.key(&key)))?;
+                .map_err(|why| why.within(annotations.key(&key)))?;
         }
     }
     Ok(())

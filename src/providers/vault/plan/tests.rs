@@ -2,6 +2,7 @@ mod agent;
 
 use super::*;
 use crate::model::pod::tests::from_yaml;
+use crate::providers::vault::secrets::{Place, SecretFile};
 
 const APP: &str = "containers: [{name: app}]";
 
@@ -27,6 +28,7 @@ fn planned(annotations: &str, spec: &str, config: &str) -> Result<Plan, String> 
             .vault,
         &[],
     )
+    .map_err(|mistake| mistake.why)
 }
 
 pub(crate) fn setup(annotations: &str, pod: &str, config: &str) -> Setup {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use gotmpl::parse::{BranchNode, CommandNode, Expr, ListNode, Node, Parser, PipeNode};
 
 use super::{Template, functions, outside, pattern};
-use crate::providers::vault::plan::clean;
+use crate::providers::vault::paths::clean;
 
 /// What a template does with a path.
 pub(crate) enum Use {

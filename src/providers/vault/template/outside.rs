@@ -11,7 +11,7 @@ use super::bytes::{Bytes, real, to_text};
 use super::values::string;
 use super::{Call, Context, ExtraFile, Template, Verb};
 use crate::model::text;
-use crate::providers::vault::plan;
+use crate::providers::vault::paths;
 
 /// The answer to a call. Without one the template ends here, and says what it needs.
 fn ask(context: &mut Context, verb: Verb, path: &str, pairs: &[&str]) -> Outcome {
@@ -215,7 +215,7 @@ pub(super) fn write_to_file(context: &mut Context, args: &[Value]) -> Outcome {
         [path, user, group, mode, flags, content] => (path, user, group, mode, flags, content),
         _ => return Err(miscount(5, args)),
     };
-    let mode = plan::mode(mode).ok_or("the mode is not octal")?;
+    let mode = paths::mode(mode).ok_or("the mode is not octal")?;
     let mut file = ExtraFile {
         path: real(path),
         mode,

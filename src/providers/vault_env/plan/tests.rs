@@ -43,7 +43,7 @@ fn settings(pod: &Pod) -> Settings {
 fn shown(plan: Plan) -> String {
     let grant = match plan {
         Plan::Nothing(why) => return format!("nothing: {why}"),
-        Plan::Refuse(why) => return format!("refuse: {why}"),
+        Plan::Refuse(mistake) => return format!("refuse: {}", mistake.why),
         Plan::Grant(grant) => grant,
     };
     let login = Settings::of(&grant).unwrap().own_login.map(|login| {

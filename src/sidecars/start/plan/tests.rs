@@ -9,7 +9,7 @@ fn pod(annotations: &str, main: &str, side: &str) -> Pod {
     ))
 }
 
-fn planned(pod: &Pod) -> Plan {
+fn planned(pod: &Pod) -> WaitPlan {
     plan(
         pod,
         &from_yaml("catalogue: [{name: known, ready: 'tcp:9'}]"),
@@ -123,7 +123,7 @@ fn a_probe_keeps_its_port_its_delay_and_its_timeout() {
         timeout: Duration::from_secs(1),
     };
     let wait = planned(&pod("", "", side)).wait.unwrap();
-    assert_eq!(wait.sidecars[0].judge, Judge::Bookend(want));
+    assert_eq!(wait.sidecars[0].checked_by, CheckedBy::Bookend(want));
 }
 
 #[test]
@@ -142,8 +142,12 @@ fn a_probe_that_bookend_cannot_run_is_left_to_kubelet() {
         ("exec: {command: [ping, '-p$(PORT)']}", ""),
     ] {
         let side = format!("env: [{{name: PORT}}], readinessProbe: {{{probe}}}");
-        let Plan { wait, mistakes } = planned(&pod("", "", &side));
-        assert_eq!(wait.unwrap().sidecars[0].judge, Judge::Kubelet, "{probe}");
+        let WaitPlan { wait, mistakes } = planned(&pod("", "", &side));
+        assert_eq!(
+            wait.unwrap().sidecars[0].checked_by,
+            CheckedBy::Kubelet,
+            "{probe}"
+        );
         assert_eq!(mistakes.is_empty(), want_mistake.is_empty(), "{probe}");
         assert!(mistakes.concat().contains(want_mistake), "{mistakes:?}");
     }
@@ -163,7 +167,8 @@ fn a_bad_annotation_is_reported_and_only_a_bad_check_refuses() {
             true,
         ),
     ] {
-        let Plan { wait, mistakes } = planned(&pod(&format!("bookend.dev/{annotation}"), "", ""));
+        let WaitPlan { wait, mistakes } =
+            planned(&pod(&format!("bookend.dev/{annotation}"), "", ""));
         let wait = wait.unwrap();
         assert!(mistakes.concat().contains(want), "{mistakes:?}");
         assert_eq!(wait.timeout, DEFAULT_TIMEOUT);

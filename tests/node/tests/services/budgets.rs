@@ -31,10 +31,14 @@ fn ordinary_job(team: &Namespace) -> Pod {
 }
 
 fn processor_seconds(daemon: &Daemon) -> f64 {
-    let stat = fs::read_to_string(format!("/proc/{}/stat", daemon.pid())).unwrap();
-    let user_and_system = stat.split(' ').skip(13).take(2);
-    let ticks: f64 = user_and_system.map(|n| n.parse::<f64>().unwrap()).sum();
-    ticks / 100.0
+    let ticks_of = |pid| {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+        let user_and_system = stat.split(' ').skip(13).take(2);
+        user_and_system
+            .map(|n| n.parse::<f64>().unwrap())
+            .sum::<f64>()
+    };
+    daemon.processes().into_iter().map(ticks_of).sum::<f64>() / 100.0
 }
 
 fn flood(time: Duration) {
@@ -108,14 +112,14 @@ fn bodies_that_never_end_hold_little_and_not_for_long() {
         pod.reaches("app", "running");
     }
 
-    let before = daemon::resident(daemon.pid()).private;
+    let before = daemon.private_memory();
     let mut streams = stall(&at_listener, LISTENER, "/v1/secret/data/a");
     streams.extend(stall(&at_endpoint, METADATA_ADDRESS, "/metadata/instance"));
     let answer = ordinary.in_network("app", || {
         Client::connect(LISTENER)?.get("/v1/secret/data/app", "")
     });
     assert_eq!(answer.unwrap().json()["data"]["data"]["password"], PASSWORD);
-    let growth = daemon::resident(daemon.pid()).private - before;
+    let growth = daemon.private_memory() - before;
     assert!(growth < 40.0, "{growth} MB");
 
     let status_of = |mut stream: TcpStream| {

@@ -6,3 +6,4 @@ mod credentials;
 mod other_builds;
 mod providers;
 mod vault_faults;
+mod worker;

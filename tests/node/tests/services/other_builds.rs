@@ -9,7 +9,7 @@ use testkit::daemon::{self, Daemon};
 use testkit::pod::*;
 use testkit::{cloud, must, until_true, vault};
 
-fn program(build: &str) -> String {
+pub fn program(build: &str) -> String {
     format!(
         "{}/{build}/bin/bookend",
         std::env::var("BOOKEND_OTHER_BUILDS").unwrap()

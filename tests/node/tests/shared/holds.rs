@@ -187,6 +187,8 @@ fn init_and_ignored_containers_are_not_held_and_status_shows_the_wait() {
         text(&daemon::status_of(&pod)["start"]).contains("Connection refused")
     });
     assert_eq!(daemon::status_of(&pod)["held"], json!(["main"]));
+    let hook = must("/var/lib/bookend/start-hook --version");
+    assert!(hook.starts_with("bookend-helper "), "{hook}");
     let own = r#"namespace="hold-status""#;
     assert_eq!(daemon::metric("bookend_held_containers", own), 1.0);
 

@@ -77,7 +77,7 @@ fn a_hundred_containers_that_wait_hold_no_more_than_their_pods_budget() {
         assert_eq!(pod.exec("app", "echo $SECRET").trim(), vault::PASSWORD);
     };
     ordinary("before");
-    let before = daemon::resident(daemon.pid()).private;
+    let before = daemon.private_memory();
 
     let references = ["A", "B", "C"].map(|name| (name, "vault:secret/data/many#v"));
     let container = |n| {
@@ -95,7 +95,7 @@ fn a_hundred_containers_that_wait_hold_no_more_than_their_pods_budget() {
     });
     behind_init.reaches("init", "running");
     ordinary("after");
-    let growth = daemon::resident(daemon.pid()).private - before;
+    let growth = daemon.private_memory() - before;
     assert!(growth < 20.0, "{growth} MB");
     until_true("the budget to be named", || {
         daemon::status_of(&all_at_once)
