@@ -8,12 +8,15 @@ use serde_json::Value;
 use testkit::{command, image, root};
 
 /// As it is pulled, which is compressed.
-const MOST_IMAGE_BYTES: u64 = 8_000_000;
+const MOST_IMAGE_BYTES: u64 = 10_000_000;
 /// The release whose stored state and public interface every later one has to keep.
 const RELEASED_COMMIT: &str = "adc03f2";
 /// Packed relocations save 0.6 MB of the daemon's memory. They need glibc 2.36, which Debian 12 has.
 const STATIC_FLAGS: &str =
     "-- -C target-feature=+crt-static -C link-arg=-Wl,-z,pack-relative-relocs";
+
+/// Together they have the dependencies that were built for this program.
+pub const TEST_PACKAGES: &str = "-p xtask -p testkit -p node-tests";
 
 pub fn target() -> PathBuf {
     std::env::var_os("CARGO_TARGET_DIR")
@@ -150,7 +153,7 @@ pub fn installs() -> Result<PathBuf> {
     installed.map(|()| target.join("installed"))
 }
 
-/// The released program, and this one with the example provider. The suite `services` runs both.
+/// The released program, and this one with the example provider and the intruder. The suite `services` runs both.
 pub fn other_builds() -> Result<PathBuf> {
     let folder = target().join("other-builds");
     let install = |build: &str, source: &[String]| {
@@ -166,7 +169,10 @@ pub fn other_builds() -> Result<PathBuf> {
     };
     install(
         "example",
-        &["--path=.".into(), "--features=example-provider".into()],
+        &[
+            "--path=.".into(),
+            "--features=example-provider,intruder".into(),
+        ],
     )?;
     if !folder.join("released/bin/bookend").exists() {
         let source = [

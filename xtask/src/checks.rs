@@ -7,7 +7,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use testkit::{root, run, tools};
 
-use crate::build::{cargo, shown};
+use crate::build::{TEST_PACKAGES, cargo, shown};
+use crate::phases::timed;
 
 const PRESETS: [&str; 3] = ["aks", "eks", "kubeadm"];
 
@@ -23,18 +24,23 @@ fn tool(folder: &Path, words: &str) -> Command {
 pub fn all() -> Result<()> {
     std::thread::scope(|scope| {
         // The downloads leave the processors to the compiler.
-        let downloads = scope.spawn(tools::all);
-        rust_linters()?;
+        let downloads = scope.spawn(|| timed("downloads", tools::all));
+        timed("rustfmt and clippy", rust_linters)?;
         downloads.join().ok().context("the downloads failed")?
     })?;
-    other_linters()?;
+    timed("other linters", other_linters)?;
+    timed("the chart", || {
+        manifests(false).and_then(|()| chart_rights())
+    })?;
+    timed("unit tests, with their build", unit_tests)
+}
+
+/// Packages that share dependencies are named together, so that cargo builds those with one set of features.
+fn unit_tests() -> Result<()> {
     run_steps([
-        cargo("test --locked"),
-        cargo("test --locked -p xtask -p testkit"),
-        cargo("test --locked -p bookend-fuzz"),
-    ])?;
-    manifests(false)?;
-    chart_rights()
+        cargo("test --locked -p bookend -p bookend-fuzz"),
+        cargo(&format!("test --locked {TEST_PACKAGES} --lib --bins")),
+    ])
 }
 
 fn run_steps(steps: impl IntoIterator<Item = Command>) -> Result<()> {
@@ -51,7 +57,7 @@ fn run_steps(steps: impl IntoIterator<Item = Command>) -> Result<()> {
 
 fn rust_linters() -> Result<()> {
     let mut clippy = cargo(
-        "clippy --workspace --locked --all-targets --features bookend/example-provider -- -D warnings",
+        "clippy --workspace --locked --all-targets --features bookend/example-provider,bookend/intruder -- -D warnings",
     );
     clippy.env("CUSTOM_LIBFUZZER_PATH", root().join("Cargo.toml")); // nothing is linked, so libFuzzer need not be built
     run_steps([cargo("fmt --all --check"), clippy])
@@ -117,7 +123,7 @@ fn chart_rights() -> Result<()> {
         (
             "--kube-version 1.33.5-eks-1",
             "bookend-read-accounts",
-            "SETUID",
+            "FOWNER",
         ),
         (
             "--kube-version 1.34.0",
@@ -138,6 +144,11 @@ fn chart_rights() -> Result<()> {
             &format!("--kube-version 1.34.0 {irsa_only}"),
             "CHOWN",
             "SYS_",
+        ),
+        (
+            "--kube-version 1.34.0 --set metadataEndpoint=false",
+            "SYS_PTRACE",
+            "SETUID",
         ),
         (
             &format!("--kube-version 1.34.0 {irsa_only},config.aws.audience=own"),

@@ -5,6 +5,8 @@ mod bench;
 mod build;
 mod checks;
 mod demo;
+mod phases;
+mod simulate;
 mod soak;
 mod suites;
 mod vm;
@@ -27,6 +29,8 @@ enum Task {
     PeerTest(suites::Selection),
     /// Show Bookend at work on a real node
     Demo,
+    /// Run the daemon against a model of kubelet and containerd, among faults
+    Simulate(simulate::Arguments),
     /// Drive Jobs through a node while things crash
     Soak(soak::Arguments),
     /// Measure Bookend against its rivals
@@ -56,8 +60,12 @@ fn main() -> std::process::ExitCode {
 }
 
 fn test() -> Result<()> {
-    checks::all()?;
-    suites::run(&suites::Choice::for_ci())
+    let result = phases::timed("all", || {
+        checks::all()?;
+        suites::run(&suites::Choice::for_ci())
+    });
+    phases::print();
+    result
 }
 
 fn run(task: Task) -> Result<()> {
@@ -67,6 +75,7 @@ fn run(task: Task) -> Result<()> {
         Task::VmTest(arguments) => vm::run(&arguments),
         Task::PeerTest(selection) => suites::run_peers(&selection),
         Task::Demo => suites::on_node("demo", false, demo::run),
+        Task::Simulate(arguments) => simulate::run(&arguments),
         Task::Soak(arguments) => suites::on_node("soak", true, || soak::run(&arguments)),
         Task::Bench(arguments) => suites::on_node("bench", true, || bench::run(&arguments)),
         Task::Image { name, output } => build::image(&name, &output),

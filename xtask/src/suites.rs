@@ -11,6 +11,7 @@ use testkit::node::{self, Node};
 use testkit::{image, in_parallel, peers, tools, vault};
 
 use crate::build;
+use crate::phases::timed;
 
 /// What a suite runs.
 #[derive(Clone, Copy)]
@@ -263,7 +264,7 @@ impl<'a> Runner<'a> {
     pub fn build(selection: &'a Selection) -> Result<Self> {
         Ok(Self {
             parts: Parts::build(!selection.debug)?,
-            tests: build::programs("test -p node-tests --no-run", "")?,
+            tests: build::programs(&format!("test {} --no-run", build::TEST_PACKAGES), "")?,
             variables: Vec::new(),
             filters: &selection.filters,
         })
@@ -302,9 +303,20 @@ impl<'a> Runner<'a> {
 
     fn run(&self, suite: &Suite, containerd: &Path, only: &[&str]) -> Result<()> {
         let name = format!("{}-{}", suite.name, version(containerd)?);
+        timed(&name, || {
+            self.run_on_new_node(&name, suite, containerd, only)
+        })
+    }
+
+    fn run_on_new_node(
+        &self,
+        name: &str,
+        suite: &Suite,
+        containerd: &Path,
+        only: &[&str],
+    ) -> Result<()> {
         let began = Instant::now();
-        println!("{name}: starting");
-        let node = self.parts.node(&name, containerd, suite.starts_with_nri)?;
+        let node = self.parts.node(name, containerd, suite.starts_with_nri)?;
         let log = node.folder.join("tests.log");
         let output = File::create(&log)?;
         let passed = self
@@ -333,17 +345,20 @@ pub fn run(choice: &Choice) -> Result<()> {
         choice.suite.iter().all(is_known),
         "no such suite; see --help"
     );
-    let mut runner = Runner::build(&choice.selection)?;
+    let mut runner = timed("the program and the node tests' build", || {
+        Runner::build(&choice.selection)
+    })?;
     tools::python()?;
     if choice.has("install") {
-        runner
-            .variables
-            .push(("BOOKEND_INSTALLED", build::installs()?.into()));
+        let folder = timed("cargo install", build::installs)?;
+        runner.variables.push(("BOOKEND_INSTALLED", folder.into()));
     }
-    if choice.has("services") && choice.selection.may_run("other_builds::") {
+    let may_run = |module| choice.selection.may_run(module);
+    if choice.has("services") && (may_run("other_builds::") || may_run("worker::")) {
+        let folder = timed("the released build and the example's", build::other_builds)?;
         runner
             .variables
-            .push(("BOOKEND_OTHER_BUILDS", build::other_builds()?.into()));
+            .push(("BOOKEND_OTHER_BUILDS", folder.into()));
     }
     let names = match std::env::var(tools::OTHER_CONTAINERD) {
         _ if !choice.containerd.is_empty() => choice.containerd.clone(),

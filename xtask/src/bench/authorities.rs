@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::Result;
 use serde_json::json;
 use testkit::api::Namespace;
-use testkit::daemon::{Daemon, resident};
+use testkit::daemon::Daemon;
 use testkit::pod::{Template, idle};
 use testkit::{in_parallel, node, pause, vault};
 
@@ -35,7 +35,7 @@ pub fn run(team: &Namespace, daemon: &Daemon) -> Result<()> {
         team.pod(&name, &template).reaches("app", "running")
     });
     pause(3.0);
-    let memory = resident(daemon.pid()).all;
+    let memory = super::memory::total_size(daemon.processes())?;
     println!("{PODS} pods, each with an authority of its own: {memory:.1} MB");
     Ok(())
 }

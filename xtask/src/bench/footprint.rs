@@ -81,8 +81,9 @@ fn with_everything() -> Template {
 }
 
 fn describe_memory(daemon: &Daemon) -> String {
-    let Resident { all, private } = resident(daemon.pid());
-    let heap = metric("bookend_heap_bytes", "") / 1e6;
+    let all = super::memory::total_size(daemon.processes()).unwrap_or(f64::NAN);
+    let private = daemon.private_memory();
+    let heap = (metric("bookend_heap_bytes", "") + metric("bookend_worker_heap_bytes", "")) / 1e6;
     format!(
         "{all:.1} MB, of which {private:.1} MB is not the program's file, and {heap:.1} MB is heap in use"
     )

@@ -5,6 +5,8 @@ mod footprint;
 mod holds;
 mod jobs;
 mod laptop;
+mod memory;
+mod neighbours;
 mod processor;
 mod rounds;
 mod stack;
@@ -41,6 +43,8 @@ enum Part {
     Starts,
     Variables,
     Bursts,
+    Neighbours,
+    Memory,
     Footprint,
     Authorities,
     Laptop,
@@ -114,6 +118,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             Part::Starts => starts::one_by_one(&team, samples)?,
             Part::Variables => variables::run(&team, &daemon, samples)?,
             Part::Bursts => starts::in_bursts(&team, daemon)?,
+            Part::Neighbours => neighbours::run(&team, &daemon, samples)?,
+            Part::Memory => memory::run(&team, &daemon, &gate)?,
             Part::Footprint => footprint::run(&team, daemon, &gate)?,
             Part::Authorities => authorities::run(&team, &daemon)?,
             Part::Laptop => laptop::run(&team)?,

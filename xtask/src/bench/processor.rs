@@ -17,12 +17,15 @@ fn seconds_in(file: &str, columns: &[usize]) -> Result<f64> {
     Ok(ticks.sum::<Result<f64, _>>()? / TICKS_A_SECOND)
 }
 
-/// By the daemon's threads, and by the renderers that it has waited for.
+/// By the core and the worker, and by the renderers that the core has waited for.
 pub(crate) fn by_daemon(daemon: &Daemon) -> Result<f64> {
     const CUTIME_AND_CSTIME: [usize; 2] = [15, 16];
-    let own = clock_gettime(clock_getcpuclockid(daemon.pid())?)?;
+    let mut own = Duration::ZERO;
+    for pid in daemon.processes() {
+        own += Duration::from(clock_gettime(clock_getcpuclockid(pid)?)?);
+    }
     let children = seconds_in(&format!("/proc/{}/stat", daemon.pid()), &CUTIME_AND_CSTIME)?;
-    Ok(Duration::from(own).as_secs_f64() + children)
+    Ok(own.as_secs_f64() + children)
 }
 
 /// By everything on the machine, on all its cores.

@@ -1,9 +1,7 @@
 //! The whole of Bookend against the whole of what it replaces: the three real webhooks, the real agent, and a native
 //! sidecar. The webhooks are called only for the rival's pods, and Bookend stands down for those.
 
-use std::fs;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::json;
 use testkit::api::{Namespace, Pod};
 use testkit::daemon::{self, Daemon, Gate};
@@ -11,6 +9,7 @@ use testkit::peers::{Provider, Webhook};
 use testkit::pod::{Template, idle, sidecar};
 use testkit::{in_parallel, must, node, pause, server, vault};
 
+use super::memory::total_size;
 use super::rounds::{self, Samples, TO_COMPLETE};
 use super::statistics::{compare, mean};
 use super::{clear, holds, processor, starts};
@@ -143,21 +142,6 @@ pub fn bursts(team: &Namespace, daemon: &Daemon, samples: usize) -> Result<()> {
 }
 
 /// In MB. Each page counts once, and is shared out among the processes that map it.
-fn proportional_size(pid: impl std::fmt::Display) -> Result<f64> {
-    let totals = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
-    let line = totals.lines().find_map(|line| line.strip_prefix("Pss:"));
-    let kibibytes: f64 = line
-        .context("no Pss")?
-        .trim_end_matches("kB")
-        .trim()
-        .parse()?;
-    Ok(kibibytes * 1024.0 / 1e6)
-}
-
-fn total_size<P: std::fmt::Display>(pids: impl IntoIterator<Item = P>) -> Result<f64> {
-    pids.into_iter().map(proportional_size).sum()
-}
-
 fn start_many(team: &Namespace, name: &str, template: &Template) -> Vec<Pod> {
     in_parallel(4, 0..MANY, |n| {
         let pod = team.pod(&format!("{name}-{n}"), template);
@@ -173,7 +157,7 @@ pub fn memory(team: &Namespace, daemon: &Daemon, gate: &Gate) -> Result<()> {
     let pods = start_many(team, "ours", &with_identities(app.clone()));
     ensure_served(&pods[0], false)?;
     pause(SETTLE_SECONDS);
-    let of_daemon = proportional_size(daemon.pid())?;
+    let of_daemon = total_size(daemon.processes())?;
     let of_gate = total_size(gate.pair())?;
     clear(team);
 
