@@ -228,11 +228,12 @@ pub fn database() -> &'static str {
             "database/config/pg",
             &json!({"plugin_name": "postgresql-database-plugin", "connection_url": url, "allowed_roles": "*"}),
         );
-        for (role, most) in [("app", "36s"), ("app-long", "1h")] {
+        let usual = format!("{LEASE_SECONDS}s");
+        for (role, ttl, most) in [("app", &*usual, "36s"), ("app-long", &usual, "1h"), ("app-slow", "2m", "1h")] {
             let create = r#"CREATE ROLE "{{name}}" LOGIN PASSWORD '{{password}}' VALID UNTIL '{{expiration}}'"#;
             write(
                 &format!("database/roles/{role}"),
-                &json!({"db_name": "pg", "creation_statements": create, "default_ttl": format!("{LEASE_SECONDS}s"), "max_ttl": most}),
+                &json!({"db_name": "pg", "creation_statements": create, "default_ttl": ttl, "max_ttl": most}),
             );
         }
     });

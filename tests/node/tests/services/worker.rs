@@ -20,9 +20,9 @@ fn with_password() -> Template {
     Template::new([idle("app")]).vault(&[PASSWORD_FILE])
 }
 
-/// It has a lease that is renewed every few seconds.
+/// Its lease falls due during the test, and has more time left then than a frozen worker is given.
 fn with_lease(team: &Namespace) -> Pod {
-    let path = format!("{}-long", vault::database());
+    let path = format!("{}-slow", vault::database());
     let text = format!(r#"{{{{ with secret "{path}" }}}}{{{{ .LeaseID }}}}{{{{ end }}}}"#);
     let template = Template::new([idle("app")]).vault(&[("agent-inject-template-db", &text)]);
     let pod = team.pod("leased", &template);
@@ -170,6 +170,10 @@ fn a_worker_that_freezes_dies_or_fills_its_memory_holds_up_only_the_pods_that_ne
         run_ordinary_job(&team, "beside-killed");
     });
 
+    until_true("a worker to be back", || {
+        daemon.status()["worker"]["state"] == "running"
+    });
+
     let filling = with_password().annotate("bookend.test/intrude", "memory");
     let filler = team.pod("filler", &filling);
     run_ordinary_job(&team, "beside-full");
@@ -183,10 +187,8 @@ fn a_worker_that_freezes_dies_or_fills_its_memory_holds_up_only_the_pods_that_ne
 
     let last = team.pod("last", &with_password());
     assert_eq!(secrets_file(&last, "password"), PASSWORD);
-    let renewed_before = last_renewal(&leased);
     until_true("the lease to be renewed", || {
-        let renewed = last_renewal(&leased);
-        !renewed.is_null() && renewed != renewed_before
+        !last_renewal(&leased).is_null()
     });
     assert_eq!(stored(&leased, "vault/0/db"), lease);
     let requests = vault::requests_from("worker-loss");
