@@ -46,6 +46,8 @@ pub const VAULT_FILES: usize = 128;
 pub const VAULT_FOLDERS: usize = 16;
 /// Bytes in one template.
 pub const TEMPLATE_BYTES: usize = 64 << 10;
+/// Bytes in all of a pod's templates. A file that several of them name counts for each.
+pub(crate) const ALL_TEMPLATES_BYTES: usize = 1 << 20;
 /// `else if` and `else with` in one template. The parser takes stack for each, with no limit of its own.
 pub const TEMPLATE_BRANCHES: usize = 256;
 /// Blocks inside one another, where each `else if` and `else with` is one deeper than the last. It is the engine's limit.
@@ -179,7 +181,7 @@ pub(crate) const WORKER_MEMORY_BYTES: u64 = 768 << 20;
 pub(crate) const WORKER_DESCRIPTORS: u64 = 16 << 10;
 /// Bytes in one of the worker's requests for a pod. The largest is a session, which JSON can make twice as long.
 pub(crate) const WORKER_MESSAGE_BYTES: usize = 40 << 20;
-/// Bytes in the requests that the core is reading or carrying out.
+/// Bytes in the requests that the core is reading or carrying out, and again in those for the renderer that the worker holds.
 pub(crate) const MESSAGE_BYTES: Budget<usize> = Budget {
     assured: 256 << 10,
     pod: WORKER_MESSAGE_BYTES,

@@ -2,10 +2,14 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use crate::model::bucket::Budget;
+
+/// The pause after there was no room.
+const ROOM_PAUSE: Duration = Duration::from_millis(50);
 
 /// The node's part, from which each pod's is made.
 pub(super) struct Stock {
@@ -55,6 +59,15 @@ impl Pool {
             pool: self.clone(),
             amount: 0,
         }
+    }
+
+    /// Waits until there is room.
+    pub(crate) async fn hold_in_time(&self, amount: usize) -> Hold {
+        let mut hold = self.hold();
+        while hold.resize(amount).is_err() {
+            tokio::time::sleep(ROOM_PAUSE).await;
+        }
+        hold
     }
 }
 

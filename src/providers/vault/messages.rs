@@ -58,6 +58,8 @@ pub(crate) enum SessionRequest {
     Report(Progress),
     Load(Record),
     Save(Record, Box<RawValue>),
+    /// Fails if a record could not be stored.
+    CheckSaved,
     /// The record is damaged.
     SetAside(Record),
     /// A token of the pod's ServiceAccount, for this audience.

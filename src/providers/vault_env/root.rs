@@ -23,6 +23,8 @@ use crate::providers::vault::setup::Setup;
 use crate::providers::wall::root::{Broker, Delegation, Reply};
 
 const RECORDS: [Record; 2] = [Record::VariablesSession, Record::VariablesFetched];
+/// A worker that keeps to its own limit on the secrets never gets near this.
+const MOST_ANSWER_BYTES: usize = 2 * limits::ENVIRONMENT_BYTES;
 
 pub(super) async fn keep(work: Assignment<'_>) -> Infallible {
     let task = work.task;
@@ -92,6 +94,14 @@ impl Allowed {
         ensure!(
             *given == within_plan,
             "the pod's plan gives a container only variables and Vault's authority"
+        );
+        let sizes = given
+            .env
+            .iter()
+            .map(|(name, value)| name.len() + value.len());
+        ensure!(
+            sizes.sum::<usize>() <= MOST_ANSWER_BYTES,
+            "it is over {MOST_ANSWER_BYTES} bytes"
         );
         for (name, _) in &given.env {
             let is_asked_for = self.references.contains(&digest(name));
@@ -251,6 +261,17 @@ mod tests {
             assert_eq!(is_taken(&reference, &given), with_reference, "{name}");
             assert_eq!(is_taken(&whole, &given), with_whole_secret, "{name}");
         }
+    }
+
+    #[test]
+    fn an_answer_has_a_limit_on_its_size() {
+        let of_size = |bytes| Injection {
+            env: vec![("P".into(), "a".repeat(bytes))],
+            ..Injection::default()
+        };
+        let reference = [("P", "vault:kv/a#b")];
+        assert!(is_taken(&reference, &of_size(limits::ENVIRONMENT_BYTES)));
+        assert!(!is_taken(&reference, &of_size(MOST_ANSWER_BYTES)));
     }
 
     #[test]

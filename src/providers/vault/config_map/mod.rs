@@ -48,6 +48,13 @@ pub(crate) fn complete(
         template.text = template_text(&files[path].0)
             .map_err(|why| Incomplete::Wrong(format!("{}: {why}", template.name).into()))?;
     }
+    let templates = setup.secrets.files.iter().map(|file| &file.template);
+    let bytes: usize = templates.map(|template| template.text.len()).sum();
+    let most = limits::ALL_TEMPLATES_BYTES;
+    if bytes > most {
+        let why = format!("the pod's templates come to {bytes} bytes, and the limit is {most}");
+        return Err(Incomplete::Wrong(why.into()));
+    }
     Ok(setup)
 }
 

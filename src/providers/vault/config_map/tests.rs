@@ -1,5 +1,6 @@
 use super::*;
 use crate::providers::vault::plan::tests::{pod_with, setup};
+use crate::providers::vault::template::Bytes;
 
 const LOGIN: &str = r#"auto_auth { method "kubernetes" { config = { role = "r" } } }"#;
 
@@ -205,4 +206,31 @@ fn a_destination_may_be_in_a_folder_of_a_shared_empty_dir_and_in_no_other_volume
             Err(Mistake { why, .. }) => assert!(why.contains("must be inside"), "{why}"),
         }
     }
+}
+
+#[test]
+fn a_file_counts_for_each_template_that_names_it() {
+    let annotations = "agent-configmap=c";
+    let with_templates = |count: usize| {
+        let template = |number| {
+            format!(
+                "template {{ destination = \"/vault/secrets/{number}\" source = \"/vault/configs/large\" }}\n"
+            )
+        };
+        let text = format!("{LOGIN}\n{}", String::from_iter((0..count).map(template)));
+        let stored = setup(annotations, "", "");
+        let config_files = stored.agent.config_files.iter();
+        let mut files: Files = config_files
+            .map(|path| (path.clone(), Bytes(text.clone().into())))
+            .collect();
+        let large = Bytes(vec![b'a'; limits::TEMPLATE_BYTES]);
+        files.insert("/vault/configs/large".into(), large);
+        let pod = pod_with(annotations, "");
+        complete(&stored, &pod, &config::Vault::default(), &files)
+    };
+    assert!(with_templates(16).is_ok());
+    let Err(Incomplete::Wrong(mistake)) = with_templates(17) else {
+        panic!("17 are taken");
+    };
+    assert!(mistake.why.contains("the limit is 1048576"), "{mistake:?}");
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use parking_lot::Mutex;
 use serde_json::value::RawValue;
 use tokio::sync::Notify;
@@ -85,6 +85,13 @@ impl<'a> Records<'a> {
         drop(state);
         report.into_iter().for_each(self.task.report);
         Ok(())
+    }
+
+    pub(super) fn check_saved(&self) -> Result<()> {
+        match self.state.lock().unsaved.values().next() {
+            Some((_, failure)) => bail!("{failure}"),
+            None => Ok(()),
+        }
     }
 
     pub(super) async fn store_unsaved(&self) -> Infallible {
@@ -183,11 +190,13 @@ mod tests {
             records.save(Record::Session, raw("7")).unwrap();
             records.report(Progress::Ready(None));
             assert_eq!(records.load(Record::Session).unwrap().unwrap().get(), "7");
+            assert!(records.check_saved().is_err());
 
             tokio::time::sleep(RETRY_PAUSE * 3).await;
             fs::remove_dir(&obstacle).unwrap();
             tokio::time::sleep(RETRY_PAUSE * 2).await;
             assert_eq!(fs::read_to_string(&obstacle).unwrap(), "7");
+            records.check_saved().unwrap();
 
             fs::remove_file(&obstacle).unwrap();
             fs::create_dir(&obstacle).unwrap();

@@ -58,6 +58,7 @@ impl<'a> SessionBroker<'a> {
             }
             SessionRequest::Load(record) => Reply::of(&self.records.load(record)?),
             SessionRequest::Save(record, json) => Reply::of(&self.records.save(record, json)?),
+            SessionRequest::CheckSaved => Reply::of(&self.records.check_saved()?),
             SessionRequest::SetAside(record) => Reply::of(&self.records.set_aside(record)?),
             SessionRequest::Token(audience) => Reply::of(&self.token(&audience).await?),
             SessionRequest::Containers => {

@@ -27,6 +27,8 @@ pub(super) struct Writer<'a> {
     /// The place of the pod's files in its budget.
     room: Mutex<Hold>,
     is_volume_empty: AtomicBool,
+    /// Keeps writes in their order, even if the worker has given one up.
+    turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 /// What it takes to open a pod's volumes on another thread. An emptyDir may be on a slow disk.
@@ -77,6 +79,7 @@ impl<'a> Writer<'a> {
             budget,
             room: Mutex::new(room),
             is_volume_empty: AtomicBool::new(is_volume_new),
+            turn: Arc::default(),
         }
     }
 
@@ -117,6 +120,7 @@ impl<'a> Writer<'a> {
         &self,
         lists: Vec<Vec<FileWrite>>,
     ) -> Result<Vec<Option<WriteFailure>>> {
+        let turn = self.turn.clone().lock_owned().await;
         let lists = lists.into_iter().map(|list| self.with_destinations(list));
         let lists = lists.collect::<Result<Vec<_>>>()?;
         let all = || lists.iter().flatten();
@@ -132,6 +136,7 @@ impl<'a> Writer<'a> {
 
         self.is_volume_empty.store(false, Ordering::Relaxed);
         self.on_volumes(move |volumes| {
+            let _turn = turn;
             let first_failure = |list: &Vec<(FileWrite, Destination)>| {
                 list.iter().enumerate().find_map(|(index, (file, to))| {
                     let why = volumes.write(file, to).err()?.to_string();

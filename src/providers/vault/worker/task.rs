@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use super::connections::Connections;
 use super::requests::{Inbox, Inboxes};
 use crate::model::config::Config;
+use crate::model::limits;
 use crate::model::pod::Pod;
 use crate::model::runs::Observed;
 use crate::providers::budget::PodBudget;
@@ -18,7 +19,7 @@ use crate::providers::keep::{Progress, Retry, WAITING_POD_RETRY};
 use crate::providers::vault::messages::{Record, Request, SessionRequest};
 use crate::providers::vault::renderer::Overrun;
 use crate::providers::vault::setup::Setup;
-use crate::providers::vault::template::{Job, Output};
+use crate::providers::vault::template::{Job, Output, Template};
 use crate::providers::wall::worker::{Core, WorkerServices, WorkerTask};
 
 pub(crate) struct Shared {
@@ -118,6 +119,11 @@ impl<'a> SessionTask<'a> {
         }
     }
 
+    /// Fails unless all that was saved before is stored.
+    pub(crate) async fn check_saved(&self) -> Result<()> {
+        self.ask(SessionRequest::CheckSaved).await
+    }
+
     /// `None` only if there is no such record, or it is damaged.
     pub(crate) async fn read<T: DeserializeOwned>(&self, record: Record) -> Result<Option<T>> {
         let Some(json): Option<Box<RawValue>> = self.ask(SessionRequest::Load(record)).await?
@@ -146,8 +152,22 @@ impl<'a> SessionTask<'a> {
     }
 
     pub(crate) async fn render(&self, job: &Job) -> Result<Output> {
+        let budget = PodBudget::of(self.pod);
+        let _room = budget.messages.hold_in_time(room_for(job)).await;
         let request = SessionRequest::Render(to_raw_value(job)?);
         let output: Result<Output, String> = self.ask(request).await?;
         Ok(output.map_err(Overrun)?)
     }
+}
+
+/// The most that the job takes on its way to the core. JSON can make a byte six, and there are two copies.
+fn room_for(job: &Job) -> usize {
+    let of_template = |one: &Template| one.text.len() + one.dot.as_ref().map_or(0, String::len);
+    let templates = job.templates.iter().map(of_template);
+    let answers = job
+        .answers
+        .iter()
+        .map(|(call, json)| call.size() + json.len());
+    let bytes: usize = templates.chain(answers).sum();
+    (12 * bytes).min(limits::MESSAGE_BYTES.pod)
 }

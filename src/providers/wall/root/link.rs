@@ -3,7 +3,6 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::pin::pin;
-use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use futures_util::stream::{self, FuturesUnordered};
@@ -18,9 +17,6 @@ use crate::model::limits;
 use crate::providers::budget::{Hold, Pool};
 use crate::providers::wall::frames;
 use crate::providers::wall::messages::{FromCore, FromWorker};
-
-/// The pause after there was no room for a message.
-const ROOM_PAUSE: Duration = Duration::from_millis(50);
 
 pub(crate) struct Reply {
     json: Box<RawValue>,
@@ -133,10 +129,7 @@ async fn receive<R: DeserializeOwned>(
         length <= most,
         "the worker sent a message over the limit of {most} bytes"
     );
-    let mut hold = room.hold();
-    while hold.resize(length).is_err() {
-        tokio::time::sleep(ROOM_PAUSE).await;
-    }
+    let hold = room.hold_in_time(length).await;
     let Ok(json) = frames::read_json(reader, length).await else {
         return Ok(None);
     };

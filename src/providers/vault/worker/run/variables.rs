@@ -150,6 +150,8 @@ impl<'a> Replier<'a> {
         let reply = self.reply(request, token, failures);
         drop(fetching);
 
+        // A lease that is not stored would run out under its container, after a restart of the daemon.
+        run.task.check_saved().await?;
         self.let_files_catch_up(&lacking).await;
         Ok(reply)
     }
