@@ -27,7 +27,7 @@ use tokio_util::sync::CancellationToken;
 use super::aside::Registration;
 use super::peer::{Loss, Peer};
 use super::plugin::Gate;
-use super::settings::{Cache, Presence, in_background, within};
+use super::settings::{Cache, Presence, STACK_BYTES, in_background, within};
 use crate::clients::{self, nri};
 use crate::host;
 use crate::host::gate_folder::{FILE_NAME, FOLDER, GateFolder};
@@ -98,6 +98,7 @@ pub(crate) fn supervise(containerd: i32, gate_pid: i32) -> Result<()> {
 
 fn block_on(work: impl Future<Output = Result<()>>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
+        .thread_stack_size(STACK_BYTES)
         .enable_all()
         .build()?;
     let result = runtime.block_on(work);

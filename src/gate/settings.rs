@@ -15,7 +15,7 @@ use crate::host::gate_folder::GateFolder;
 /// How often the files are read again.
 const POLL: Duration = Duration::from_millis(100);
 /// The whole process is locked in memory, threads' stacks included.
-const STACK_BYTES: usize = 128 << 10;
+pub(super) const STACK_BYTES: usize = 128 << 10;
 
 #[derive(Default)]
 pub(super) struct Settings {
