@@ -9,11 +9,15 @@ use testkit::{command, image, root};
 
 /// As it is pulled, which is compressed.
 const MOST_IMAGE_BYTES: u64 = 10_000_000;
-/// The release whose stored state and public interface every later one has to keep.
-const RELEASED_COMMIT: &str = "adc03f2";
+/// The releases whose stored state and public interface every later one has to keep.
+const FIRST_RELEASE: &str = "adc03f2";
+const LAST_RELEASE: &str = "ac85836";
 /// Packed relocations save 0.6 MB of the daemon's memory. They need glibc 2.36, which Debian 12 has.
 const STATIC_FLAGS: &str =
     "-- -C target-feature=+crt-static -C link-arg=-Wl,-z,pack-relative-relocs";
+
+/// The unit tests need this feature. With it in every unoptimised build, tokio and all that uses it are built once.
+const AS_IN_UNIT_TESTS: &str = "--features=tokio/test-util";
 
 /// Together they have the dependencies that were built for this program.
 pub const TEST_PACKAGES: &str = "-p xtask -p testkit -p node-tests";
@@ -50,31 +54,56 @@ pub fn shown(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-/// Runs a build, and gives the programs that it made, by their names.
-pub fn programs(words: &str, compiler_flags: &str) -> Result<Vec<(String, PathBuf)>> {
-    let mut build = cargo(&format!(
-        "{words} --locked --message-format=json-render-diagnostics {compiler_flags}"
-    ));
-    let output = build.stderr(Stdio::inherit()).output()?;
-    ensure!(output.status.success(), "cargo {words} failed");
-    let messages = serde_json::Deserializer::from_slice(&output.stdout)
-        .into_iter::<Value>()
-        .flatten();
-    Ok(messages
-        .filter_map(|m| {
-            Some((
-                m["target"]["name"].as_str()?.into(),
-                m["executable"].as_str()?.into(),
-            ))
-        })
-        .collect())
+/// Cargo with clippy as the compiler of the workspace's own code, which is how `cargo clippy` works too. That command
+/// cannot use dependencies that are built already, and takes minutes to check them afresh.
+pub fn cargo_with_clippy(words: &str) -> Command {
+    let mut cargo = cargo(words);
+    cargo.env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver");
+    cargo
+}
+
+/// What a build has made, by name.
+pub type Programs = Vec<(String, PathBuf)>;
+
+/// Runs a build that reports in JSON, and gives its programs and the number of its warnings.
+fn build(mut command: Command) -> Result<(Programs, usize)> {
+    let output = command.stderr(Stdio::inherit()).output()?;
+    let messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>();
+    let mut programs = Vec::new();
+    let mut warnings = 0;
+    for message in messages.flatten() {
+        if let Some(diagnostic) = message["message"]["rendered"].as_str() {
+            eprint!("{diagnostic}");
+            warnings += 1;
+        }
+        let name = message["target"]["name"].as_str();
+        if let Some((name, path)) = name.zip(message["executable"].as_str()) {
+            programs.push((name.into(), path.into()));
+        }
+    }
+    ensure!(output.status.success(), "{command:?} failed");
+    Ok((programs, warnings))
+}
+
+pub fn programs(words: &str, compiler_flags: &str) -> Result<Programs> {
+    let words = format!("{words} --locked --message-format=json {compiler_flags}");
+    Ok(build(cargo(&words))?.0)
+}
+
+/// The same with clippy, where a warning is an error.
+pub fn linted_programs(words: &str) -> Result<Programs> {
+    let words = format!("{words} --locked --message-format=json");
+    let (programs, warnings) = build(cargo_with_clippy(&words))?;
+    ensure!(warnings == 0, "clippy has found faults");
+    Ok(programs)
 }
 
 /// A program that needs no library at run time. It is copied, so that later builds leave it alone.
 pub fn static_program(package: &str, name: &str, release: bool) -> Result<PathBuf> {
     let profile = if release { "release" } else { "dev" };
+    let features = if release { "" } else { AS_IN_UNIT_TESTS };
     let built = programs(
-        &format!("rustc -p {package} --bin {name} --profile {profile}"),
+        &format!("rustc -p {package} --bin {name} --profile {profile} {features}"),
         STATIC_FLAGS,
     )?;
     let copy = target().join("static").join(profile).join(name);
@@ -113,6 +142,15 @@ pub fn image(name: &str, output: &Path) -> Result<()> {
     check_image_size(output)
 }
 
+/// Unoptimised and with the dependencies that are built already, since it is the source that is under test.
+fn install_in(folder: &Path) -> Command {
+    let mut install = cargo("install bookend --locked --debug --force --quiet");
+    install.arg(AS_IN_UNIT_TESTS);
+    install.arg("--root").arg(folder);
+    install.arg("--target-dir").arg(target());
+    install
+}
+
 /// The two ways to install from source. The suite `install` runs what they make.
 pub fn installs() -> Result<PathBuf> {
     let target = target();
@@ -138,14 +176,8 @@ pub fn installs() -> Result<PathBuf> {
         ),
     ];
     let installed = sources.iter().try_for_each(|(kind, source)| {
-        // Unoptimised and with the dependencies that are built already, since it is the source that is under test.
-        let mut install = cargo("install bookend --locked --debug --force --quiet");
-        install
-            .arg(source)
-            .arg("--root")
-            .arg(target.join("installed").join(kind))
-            .arg("--target-dir")
-            .arg(&target);
+        let mut install = install_in(&target.join("installed").join(kind));
+        install.arg(source);
         shown(install.current_dir(&outside))
             .with_context(|| format!("cannot install from the {kind}"))
     });
@@ -153,34 +185,33 @@ pub fn installs() -> Result<PathBuf> {
     installed.map(|()| target.join("installed"))
 }
 
-/// The released program, and this one with the example provider and the intruder. The suite `services` runs both.
+/// The released program, and this one with the example provider and the intruder. The suite `other-builds` runs both.
 pub fn other_builds() -> Result<PathBuf> {
     let folder = target().join("other-builds");
-    let install = |build: &str, source: &[String]| {
-        let mut install = cargo("install bookend --locked --debug --force --quiet");
-        shown(
-            install
-                .args(source)
-                .arg("--root")
-                .arg(folder.join(build))
-                .arg("--target-dir")
-                .arg(target()),
-        )
-    };
-    install(
-        "example",
-        &[
-            "--path=.".into(),
-            "--features=example-provider,intruder".into(),
-        ],
-    )?;
-    if !folder.join("released/bin/bookend").exists() {
-        let source = [
-            format!("--git=file://{}", root().display()),
-            format!("--rev={RELEASED_COMMIT}"),
-        ];
-        install("released", &source)
-            .context("cannot build the released program; it needs the whole git history")?;
+    let example = folder.join("example/bin");
+    let _ = std::fs::remove_dir_all(&example);
+    std::fs::create_dir_all(&example)?;
+    let words = format!("build -p bookend --features=example-provider,intruder {AS_IN_UNIT_TESTS}");
+    for (name, path) in linted_programs(&words)? {
+        std::fs::copy(path, example.join(name))?;
     }
+    install_release(FIRST_RELEASE, &folder.join("released"))?;
     Ok(folder)
+}
+
+/// The suite `keep-alive` rolls back to it.
+pub fn last_release() -> Result<PathBuf> {
+    let folder = target().join("releases").join(LAST_RELEASE);
+    install_release(LAST_RELEASE, &folder)?;
+    Ok(folder)
+}
+
+fn install_release(commit: &str, folder: &Path) -> Result<()> {
+    if folder.join("bin/bookend").exists() {
+        return Ok(());
+    }
+    let mut install = install_in(folder);
+    install.arg(format!("--git=file://{}", root().display()));
+    install.arg(format!("--rev={commit}"));
+    shown(&mut install).context("cannot build the released program; it needs the whole git history")
 }

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use testkit::{root, run, tools};
 
-use crate::build::{TEST_PACKAGES, cargo, shown};
+use crate::build::{Programs, cargo, cargo_with_clippy, linted_programs, shown};
 use crate::phases::timed;
 
 const PRESETS: [&str; 3] = ["aks", "eks", "kubeadm"];
@@ -21,26 +21,25 @@ fn tool(folder: &Path, words: &str) -> Command {
     command
 }
 
-pub fn all() -> Result<()> {
-    std::thread::scope(|scope| {
+/// Gives the test programs, which it has built on the way.
+pub fn all() -> Result<Programs> {
+    let tests = std::thread::scope(|scope| {
         // The downloads leave the processors to the compiler.
         let downloads = scope.spawn(|| timed("downloads", tools::all));
-        timed("rustfmt and clippy", rust_linters)?;
-        downloads.join().ok().context("the downloads failed")?
+        timed("rustfmt", || run_steps([cargo("fmt --all --check")]))?;
+        let tests = timed("clippy, with the build of every test", || {
+            linted_programs("test --workspace --no-run")
+        })?;
+        downloads.join().ok().context("the downloads failed")??;
+        anyhow::Ok(tests)
     })?;
     timed("other linters", other_linters)?;
     timed("the chart", || {
         manifests(false).and_then(|()| chart_rights())
     })?;
-    timed("unit tests, with their build", unit_tests)
-}
-
-/// Packages that share dependencies are named together, so that cargo builds those with one set of features.
-fn unit_tests() -> Result<()> {
-    run_steps([
-        cargo("test --locked -p bookend -p bookend-fuzz"),
-        cargo(&format!("test --locked {TEST_PACKAGES} --lib --bins")),
-    ])
+    let unit_tests = cargo_with_clippy("test --locked --workspace --exclude node-tests");
+    timed("unit tests", || run_steps([unit_tests]))?;
+    Ok(tests)
 }
 
 fn run_steps(steps: impl IntoIterator<Item = Command>) -> Result<()> {
@@ -53,14 +52,6 @@ fn run_steps(steps: impl IntoIterator<Item = Command>) -> Result<()> {
         shown(&mut step)?;
     }
     Ok(())
-}
-
-fn rust_linters() -> Result<()> {
-    let mut clippy = cargo(
-        "clippy --workspace --locked --all-targets --features bookend/example-provider,bookend/intruder -- -D warnings",
-    );
-    clippy.env("CUSTOM_LIBFUZZER_PATH", root().join("Cargo.toml")); // nothing is linked, so libFuzzer need not be built
-    run_steps([cargo("fmt --all --check"), clippy])
 }
 
 fn other_linters() -> Result<()> {

@@ -61,8 +61,8 @@ fn main() -> std::process::ExitCode {
 
 fn test() -> Result<()> {
     let result = phases::timed("all", || {
-        checks::all()?;
-        suites::run(&suites::Choice::for_ci())
+        let tests = checks::all()?;
+        suites::run_for_ci(tests)
     });
     phases::print();
     result

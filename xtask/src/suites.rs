@@ -1,16 +1,18 @@
 //! Runs the suites of `tests/node`, each on a fresh node.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Mutex;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use testkit::node::{self, Node};
 use testkit::{image, in_parallel, peers, tools, vault};
 
-use crate::build;
+use crate::build::{self, Programs};
 use crate::phases::timed;
 
 /// What a suite runs.
@@ -20,6 +22,18 @@ enum Work {
     Tests(&'static str, &'static str),
     Soak,
 }
+
+/// A build or a download that only one suite needs. It is made when that suite's turn comes, while others wait for their nodes.
+#[derive(Clone, Copy)]
+struct LateBuild {
+    name: &'static str,
+    /// Tells the tests its folder.
+    variable: &'static str,
+    make: fn() -> Result<PathBuf>,
+}
+
+/// Nodes are sealed off from each other, and much of a suite's time is spent waiting.
+const SUITES_AT_ONCE: usize = 4;
 
 /// When a suite runs.
 #[derive(Eq, PartialEq)]
@@ -33,6 +47,9 @@ enum Occasion {
 struct Suite {
     name: &'static str,
     work: Work,
+    needs: &'static [LateBuild],
+    /// It is left out on a containerd whose version is lower.
+    oldest_containerd: [u32; 2],
     starts_with_nri: bool,
     /// Otherwise it runs only on the first containerd.
     on_every_containerd: bool,
@@ -46,6 +63,8 @@ impl Suite {
         Self {
             name,
             work,
+            needs: &[],
+            oldest_containerd: [0, 0],
             starts_with_nri: true,
             on_every_containerd: false,
             occasion: Occasion::Always,
@@ -56,7 +75,7 @@ impl Suite {
 
 /// The long ones come first, mixed so that some wait while others compute. On the first containerd,
 /// `shared-by-chart` stands for `shared`.
-const SUITES: [Suite; 9] = [
+const SUITES: [Suite; 11] = [
     Suite::new("services", Work::Tests("services", "--test-threads=1")),
     Suite {
         starts_with_nri: false,
@@ -66,6 +85,45 @@ const SUITES: [Suite; 9] = [
         on_every_containerd: true,
         repeated_in_ci: &["gate::", "large::", "both_plugins_come_back"],
         ..Suite::new("alone", Work::Tests("alone", "--test-threads=1"))
+    },
+    Suite::new("soak", Work::Soak),
+    Suite {
+        needs: &[LateBuild {
+            name: "cargo install",
+            variable: "BOOKEND_INSTALLED",
+            make: build::installs,
+        }],
+        starts_with_nri: false,
+        on_every_containerd: true,
+        ..Suite::new("install", Work::Tests("install", "--test-threads=1"))
+    },
+    Suite {
+        needs: &[LateBuild {
+            name: "the released build, and the example's with clippy",
+            variable: "BOOKEND_OTHER_BUILDS",
+            make: build::other_builds,
+        }],
+        ..Suite::new(
+            "other-builds",
+            Work::Tests("other_builds", "--test-threads=1"),
+        )
+    },
+    Suite {
+        needs: &[
+            LateBuild {
+                name: "the last release's build",
+                variable: "BOOKEND_LAST_RELEASE",
+                make: build::last_release,
+            },
+            LateBuild {
+                name: "a real proxy and a real shipper",
+                variable: "BOOKEND_PROXY_AND_SHIPPER",
+                make: tools::proxy_and_shipper,
+            },
+        ],
+        oldest_containerd: [2, 2],
+        on_every_containerd: true,
+        ..Suite::new("keep-alive", Work::Tests("keep_alive", "--test-threads=4"))
     },
     Suite {
         occasion: Occasion::OutsideCi,
@@ -78,15 +136,6 @@ const SUITES: [Suite; 9] = [
             "shared",
             Work::Tests("shared", "--test-threads=6 --skip by_chart"),
         )
-    },
-    Suite {
-        occasion: Occasion::OutsideCi,
-        ..Suite::new("soak", Work::Soak)
-    },
-    Suite {
-        starts_with_nri: false,
-        on_every_containerd: true,
-        ..Suite::new("install", Work::Tests("install", "--test-threads=1"))
     },
     Suite {
         starts_with_nri: false,
@@ -105,7 +154,7 @@ const SUITES: [Suite; 9] = [
 
 #[derive(clap::Args)]
 pub struct Choice {
-    /// Only these of: alone, services, churn, soak, shared, shared-by-chart, install, manual, gate-gap
+    /// Only these of: alone, services, other-builds, keep-alive, churn, soak, shared, shared-by-chart, install, manual, gate-gap
     #[arg(long, value_delimiter = ',')]
     suite: Vec<String>,
     /// Only these of: 1.7, 2, or a folder [default: $BOOKEND_CONTAINERD, or else 1.7 and 2]
@@ -127,12 +176,6 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// A filter that names a module rules out the others, whose programs then need not be built.
-    fn may_run(&self, module: &str) -> bool {
-        let may_match = |filter: &String| !filter.contains("::") || filter.starts_with(module);
-        self.filters.is_empty() || self.filters.iter().any(may_match)
-    }
-
     /// The same, with these filters if it has none.
     pub fn or_filters(&self, filters: &[&str]) -> Self {
         let mut selection = self.clone();
@@ -144,8 +187,8 @@ impl Selection {
 }
 
 impl Choice {
-    /// What fits in CI's half hour on two cores. The optimised build alone would take a fifth of that.
-    pub fn for_ci() -> Self {
+    /// What fits in CI's time on two cores. The optimised build alone would take a third of that.
+    fn for_ci() -> Self {
         let suites = SUITES
             .iter()
             .filter(|suite| suite.occasion == Occasion::Always);
@@ -254,7 +297,9 @@ pub fn on_node(name: &str, nri: bool, work: impl FnOnce() -> Result<()>) -> Resu
 pub struct Runner<'a> {
     parts: Parts,
     /// The test programs, by name.
-    tests: Vec<(String, PathBuf)>,
+    tests: Programs,
+    /// Their folders, by their variables. The lock also keeps one build from replacing the program of another.
+    late_builds: Mutex<BTreeMap<&'static str, PathBuf>>,
     /// What the tests are told, such as where other builds are.
     pub variables: Vec<(&'static str, OsString)>,
     filters: &'a [String],
@@ -262,9 +307,15 @@ pub struct Runner<'a> {
 
 impl<'a> Runner<'a> {
     pub fn build(selection: &'a Selection) -> Result<Self> {
+        let tests = build::programs(&format!("test {} --no-run", build::TEST_PACKAGES), "")?;
+        Self::with_tests(selection, tests)
+    }
+
+    fn with_tests(selection: &'a Selection, tests: Programs) -> Result<Self> {
         Ok(Self {
-            parts: Parts::build(!selection.debug)?,
-            tests: build::programs(&format!("test {} --no-run", build::TEST_PACKAGES), "")?,
+            parts: timed("the program's build", || Parts::build(!selection.debug))?,
+            tests,
+            late_builds: Mutex::default(),
             variables: Vec::new(),
             filters: &selection.filters,
         })
@@ -284,7 +335,7 @@ impl<'a> Runner<'a> {
     fn command(&self, suite: &Suite, node: &Node, only: &[&str]) -> Result<Command> {
         let Work::Tests(program, arguments) = suite.work else {
             let mut soak = node.command(&std::env::current_exe()?);
-            soak.args(["soak", "--jobs", "48"]);
+            soak.args(["soak", "--jobs", "32"]);
             return Ok(soak);
         };
         let (_, path) = self
@@ -301,10 +352,28 @@ impl<'a> Runner<'a> {
         Ok(tests)
     }
 
+    /// Gives the variable that names its folder.
+    fn make(&self, build: LateBuild) -> Result<(&'static str, PathBuf)> {
+        let mut made = self.late_builds.lock().unwrap();
+        if !made.contains_key(build.variable) {
+            made.insert(build.variable, timed(build.name, build.make)?);
+        }
+        Ok((build.variable, made[build.variable].clone()))
+    }
+
     fn run(&self, suite: &Suite, containerd: &Path, only: &[&str]) -> Result<()> {
-        let name = format!("{}-{}", suite.name, version(containerd)?);
+        let version = version(containerd)?;
+        let name = format!("{}-{version}", suite.name);
+        let line = version.split('.').take(2).map(str::parse);
+        if line.collect::<Result<Vec<u32>, _>>()?[..] < suite.oldest_containerd[..] {
+            let [major, minor] = suite.oldest_containerd;
+            println!("\n{name}: NOT RUN, since it needs containerd {major}.{minor} or later");
+            return Ok(());
+        }
+        let late_builds = suite.needs.iter().map(|build| self.make(*build));
+        let late_builds = late_builds.collect::<Result<_>>()?;
         timed(&name, || {
-            self.run_on_new_node(&name, suite, containerd, only)
+            self.run_on_new_node(&name, suite, containerd, only, late_builds)
         })
     }
 
@@ -314,6 +383,7 @@ impl<'a> Runner<'a> {
         suite: &Suite,
         containerd: &Path,
         only: &[&str],
+        late_builds: Vec<(&str, PathBuf)>,
     ) -> Result<()> {
         let began = Instant::now();
         let node = self.parts.node(name, containerd, suite.starts_with_nri)?;
@@ -321,6 +391,7 @@ impl<'a> Runner<'a> {
         let output = File::create(&log)?;
         let passed = self
             .command(suite, &node, only)?
+            .envs(late_builds)
             .stdout(output.try_clone()?)
             .stderr(output)
             .status()?
@@ -345,21 +416,16 @@ pub fn run(choice: &Choice) -> Result<()> {
         choice.suite.iter().all(is_known),
         "no such suite; see --help"
     );
-    let mut runner = timed("the program and the node tests' build", || {
-        Runner::build(&choice.selection)
-    })?;
+    run_suites(choice, &Runner::build(&choice.selection)?)
+}
+
+pub fn run_for_ci(tests: Programs) -> Result<()> {
+    let choice = Choice::for_ci();
+    run_suites(&choice, &Runner::with_tests(&choice.selection, tests)?)
+}
+
+fn run_suites(choice: &Choice, runner: &Runner<'_>) -> Result<()> {
     tools::python()?;
-    if choice.has("install") {
-        let folder = timed("cargo install", build::installs)?;
-        runner.variables.push(("BOOKEND_INSTALLED", folder.into()));
-    }
-    let may_run = |module| choice.selection.may_run(module);
-    if choice.has("services") && (may_run("other_builds::") || may_run("worker::")) {
-        let folder = timed("the released build and the example's", build::other_builds)?;
-        runner
-            .variables
-            .push(("BOOKEND_OTHER_BUILDS", folder.into()));
-    }
     let names = match std::env::var(tools::OTHER_CONTAINERD) {
         _ if !choice.containerd.is_empty() => choice.containerd.clone(),
         Ok(folder) => vec![folder],
@@ -382,8 +448,7 @@ pub fn run(choice: &Choice) -> Result<()> {
         });
     let (timed, others): (Vec<_>, Vec<_>) =
         runs.partition(|(suite, _)| suite.occasion == Occasion::OnIdleMachine);
-    // Nodes are sealed off from each other, and much of a suite's time is spent waiting.
-    let mut results = in_parallel(3, others, |(suite, containerd)| {
+    let mut results = in_parallel(SUITES_AT_ONCE, others, |(suite, containerd)| {
         let is_repeat = choice.is_for_ci && *containerd != containerds[0];
         runner.run(
             suite,

@@ -93,7 +93,7 @@ pub fn until<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
             "timed out waiting for {what}"
         );
         std::thread::sleep(
-            (began.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(500)),
+            (began.elapsed() / 8).clamp(Duration::from_millis(50), Duration::from_millis(500)),
         );
     }
 }

@@ -68,6 +68,23 @@ impl Template {
         self.annotate(&format!("bookend.dev/{key}"), value)
     }
 
+    pub fn kept_alive(self) -> Self {
+        self.bookend("keep-sidecars-alive", "true")
+    }
+
+    /// The same pod with none of Bookend's annotations, where every container but `main` is a native sidecar.
+    pub fn with_native_sidecars(mut self) -> Self {
+        let containers: Vec<Value> =
+            serde_json::from_value(self.0["spec"]["containers"].take()).unwrap();
+        let (mains, others): (Vec<_>, Vec<_>) = containers
+            .into_iter()
+            .partition(|container| container["name"] == "main");
+        let native = |container| with(container, json!({"restartPolicy": "Always"}));
+        let sidecars = Value::from_iter(others.into_iter().map(native));
+        self.0["metadata"]["annotations"] = json!({});
+        self.spec(json!({"containers": mains, "initContainers": sidecars}))
+    }
+
     pub fn account(self, name: &str) -> Self {
         self.spec(json!({"serviceAccountName": name}))
     }

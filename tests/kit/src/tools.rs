@@ -153,6 +153,31 @@ pub fn prometheus() -> Result<PathBuf> {
     Ok(debian("trixie", "prometheus")?.join("prometheus"))
 }
 
+/// HAProxy and rsyslog, with the libraries that the machine lacks. They are only unpacked, so no service starts.
+pub fn proxy_and_shipper() -> Result<PathBuf> {
+    const PACKAGES: &str = "haproxy rsyslog";
+    once("proxy-and-shipper", PACKAGES, |folder| {
+        fs::create_dir_all(folder.join("partial"))?;
+        run(&mut command("apt-get update -qq", &[]))?;
+        run(&mut command(
+            &format!(
+                "apt-get install -y -qq --no-install-recommends --download-only --reinstall {PACKAGES}"
+            ),
+            &[&format!("-oDir::Cache::archives={}", folder.display())],
+        ))?;
+        for package in packages_in(folder)? {
+            run(&mut command("dpkg-deb -x", &[&package, &folder]))?;
+        }
+        Ok(())
+    })
+}
+
+fn packages_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    let files = folder.read_dir()?.flatten().map(|entry| entry.path());
+    let is_package = |file: &PathBuf| file.extension().is_some_and(|ending| ending == "deb");
+    Ok(files.filter(is_package).collect())
+}
+
 /// Unpacks a package of any Debian release, and gives the folder of its programs.
 fn debian(suite: &str, package: &str) -> Result<PathBuf> {
     let unpacked = once(
@@ -186,10 +211,8 @@ fn debian(suite: &str, package: &str) -> Result<PathBuf> {
                 .args(&options)
                 .current_dir(folder))?;
             }
-            let mut files = folder.read_dir()?.flatten().map(|entry| entry.path());
-            let package = files
-                .find(|file| file.extension().is_some_and(|ending| ending == "deb"))
-                .context("apt downloaded no package")?;
+            let package = packages_in(folder)?.pop();
+            let package = package.context("apt downloaded no package")?;
             run(&mut command("dpkg-deb -x", &[&package, &folder])).map(drop)
         },
     )?;

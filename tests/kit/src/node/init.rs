@@ -142,10 +142,13 @@ fn spawn(name: &str, arguments: &str) -> Result<i32> {
         .open(format!("{name}.log"))?;
     let more = fs::read_to_string(format!("{name}.args")).unwrap_or_default();
     let mut program = command(&format!("/usr/local/bin/{name} {arguments} {more}"), &[]);
+    // The control plane is not under test. With more memory, it takes less of the processors.
+    let is_control_plane = !["containerd", "kubelet"].contains(&name);
     let pid = program
         .process_group(0)
         .env_clear()
         .envs(environment())
+        .envs(is_control_plane.then_some(("GOGC", "400")))
         .stdout(log.try_clone()?)
         .stderr(log)
         .spawn()?

@@ -232,6 +232,11 @@ pub fn containerd_validates() -> bool {
     !containerd_is_one_of(&[" 1.", " 2.0.", " 2.1."])
 }
 
+/// Whether a plugin can change a container's command, which came with the validators.
+pub fn containerd_changes_commands() -> bool {
+    containerd_validates()
+}
+
 /// Whether it sends a plugin a large state in parts, as all do but Debian's 1.7.
 pub fn containerd_splits_state() -> bool {
     !containerd_is_one_of(&[" 1.7.24"])

@@ -3,7 +3,5 @@
 mod agent;
 mod budgets;
 mod credentials;
-mod other_builds;
 mod providers;
 mod vault_faults;
-mod worker;

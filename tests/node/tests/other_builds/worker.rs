@@ -14,7 +14,7 @@ use testkit::pod::*;
 use testkit::vault::{self, PASSWORD, PASSWORD_FILE};
 use testkit::{pause, status_field, until, until_true};
 
-use crate::other_builds::program;
+use crate::program;
 
 fn with_password() -> Template {
     Template::new([idle("app")]).vault(&[PASSWORD_FILE])

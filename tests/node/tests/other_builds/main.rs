@@ -1,5 +1,7 @@
 //! The released program, and a build with one more provider. `cargo xtask` makes both.
 
+mod worker;
+
 use std::fs;
 
 use node_tests::{providers, server, stored, team};
@@ -9,7 +11,7 @@ use testkit::daemon::{self, Daemon};
 use testkit::pod::*;
 use testkit::{cloud, must, until_true, vault};
 
-pub fn program(build: &str) -> String {
+fn program(build: &str) -> String {
     format!(
         "{}/{build}/bin/bookend",
         std::env::var("BOOKEND_OTHER_BUILDS").unwrap()
