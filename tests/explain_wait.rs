@@ -1,4 +1,4 @@
-//! What `explain` says of the wait for sidecars.
+//! What `explain` says of the wait for sidecars, and of keeping them alive.
 
 use std::process::Command;
 
@@ -106,4 +106,30 @@ fn it_warns_airflows_workers_that_may_be_refused() {
         let (_, output) = explain(metadata, json!({"name": "base"}), "text");
         assert_eq!(output.contains("CreateContainerError"), want, "{output}");
     }
+}
+
+#[test]
+fn it_says_which_sidecars_are_kept_alive_and_warns_of_those_that_are_not() {
+    let annotations = json!({"bookend.dev/keep-sidecars-alive": "true", "bookend.dev/main": "app"});
+    let hook = json!({"preStop": {"exec": {"command": ["drain"]}}});
+    let containers = [
+        json!({"name": "app"}),
+        json!({"name": "proxy", "lifecycle": hook}),
+        json!({"name": "s6", "command": ["/init"]}),
+    ];
+    let (code, output) = explain_pod(json!({"annotations": annotations}), &containers, "text");
+    assert_eq!(code, 0);
+    for want in [
+        "kept alive: only on a node with containerd 2.2 or later",
+        "proxy goes last at the pod's end, and is started again if it crashes",
+        "warning: kubelet runs the preStop hook of proxy as soon as the pod ends",
+        "warning: the sidecar s6 is not kept alive: its program has to be process 1",
+    ] {
+        assert!(output.contains(want), "{want}: {output}");
+    }
+
+    let misspelt = json!({"annotations": {"bookend.dev/keep-sidecar-alive": "true"}});
+    let (_, output) = explain(misspelt, json!({"name": "app"}), "text");
+    let want = "did you mean bookend.dev/keep-sidecars-alive?";
+    assert!(output.contains(want), "{output}");
 }

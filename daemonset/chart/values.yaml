@@ -28,6 +28,7 @@ config:
   sidecars:
     enabled: true
     # `waitForSidecars: true` holds every pod's main containers until its sidecars are ready. Without it, a pod can ask.
+    # `keepAlive: true` has sidecars go last at a pod's end, and restarts those that crash. It needs containerd 2.2.
   # Refuses containers that are large enough to keep plugins from registering; see docs/registering.md.
   # nri: {maxContainerSize: 440Ki}
 

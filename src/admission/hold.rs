@@ -116,7 +116,7 @@ impl Waiting {
             Ok(_) if subject.attempts.was_given_hook => {
                 Some("containerd did not create it with the start hook, which a validator may bar")
             }
-            Ok(support) => support.bars_hook(subject.runtime_handler),
+            Ok(support) => support.bars(subject.runtime_handler),
         }
     }
 }

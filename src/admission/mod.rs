@@ -9,12 +9,14 @@ pub(crate) mod policy;
 mod policy_v1;
 pub(crate) mod preparation;
 pub(crate) mod size;
+pub(crate) mod wrap;
 
 use std::time::Duration;
 
 use self::hold::Hold;
 use self::policy::Need;
 use self::preparation::{Preparation, Step};
+use self::wrap::Wrap;
 use crate::model::config::Mode;
 use crate::model::pod::Pod;
 use crate::model::time::Moment;
@@ -40,6 +42,7 @@ pub(crate) struct Request<'a> {
     pub behind: Option<&'a str>,
     /// What the pod's wait for its sidecars asks of it.
     pub hold: Hold,
+    pub wrap: Wrap,
     /// What a keeper has to know of this start. The gate has no keepers, and leaves it out.
     pub question: Option<&'a Question>,
 }
@@ -70,6 +73,8 @@ pub(crate) struct Admission<'a> {
     pub unchecked: Vec<Skipped<'a>>,
     /// How its program is kept from running before the sidecars are ready.
     pub hold: Hold,
+    /// Whether it gets the init that keeps a sidecar alive.
+    pub wrap: Wrap,
 }
 
 /// What one provider gives the container.
@@ -188,6 +193,7 @@ pub(crate) fn admit<'a>(request: &Request<'a>, providers: &[ProviderState<'a>]) 
         return Verdict::Refuse(refusals);
     }
     admission.hold = request.hold.clone();
+    admission.wrap = request.wrap.clone();
     let keeps_order = request.mode != Mode::Observe && !matches!(request.hold, Hold::Fail(_));
     match request.behind.filter(|_| keeps_order) {
         Some(earlier) => Verdict::Refuse(vec![Refusal {
@@ -201,12 +207,16 @@ pub(crate) fn admit<'a>(request: &Request<'a>, providers: &[ProviderState<'a>]) 
 
 fn refusal_for_sidecars<'a>(request: &Request<'a>) -> Option<Refusal<'a>> {
     let has_waited_enough = request.outage.is_some() || request.waited >= ACCOUNT_WAIT;
-    let (cause, reason) = match (&request.hold, request.outage) {
+    let must_wait =
+        |need: &Need| request.mode != Mode::Observe && !(*need == Need::Maybe && has_waited_enough);
+    let unread = || match request.outage {
+        Some(outage) => (Cause::Failing, outage),
+        None => (Cause::NotReady, "the pod has not been read yet"),
+    };
+    let (cause, reason) = match (&request.hold, &request.wrap) {
         (Hold::ByRefusal(reason), _) => (Cause::Sidecars, reason.as_str()),
-        (Hold::Unknown(_), _) if request.mode == Mode::Observe => return None,
-        (Hold::Unknown(Need::Maybe), _) if has_waited_enough => return None,
-        (Hold::Unknown(_), Some(outage)) => (Cause::Failing, outage),
-        (Hold::Unknown(_), None) => (Cause::NotReady, "the pod has not been read yet"),
+        (Hold::Unknown(need), _) if must_wait(need) => unread(),
+        (_, Wrap::Unknown(need)) if must_wait(need) => unread(),
         _ => return None,
     };
     Some(Refusal {

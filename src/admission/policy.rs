@@ -12,13 +12,14 @@ use super::hold::{self, Hold};
 use super::policy_v1::{FirstKeys, Stored};
 use super::preparation::Preparation;
 use super::size::{self, Size};
+use super::wrap::Wrap;
 use super::{ProviderState, Request, Verdict, admit};
 use crate::clients::nri::{Container, Sandbox};
 use crate::model::config::{Config, Mode, Namespaces};
 use crate::model::pod::{OWN_POD, is_on};
 use crate::model::text;
 use crate::providers::{self, Scope, Trigger};
-use crate::sidecars::start;
+use crate::sidecars::{keep_alive, start};
 
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub enum Need {
@@ -54,13 +55,14 @@ pub(crate) struct Rule {
     trigger: Trigger,
 }
 
-/// Which pods may have to wait for their sidecars.
+/// Which pods may have to wait for their sidecars, or to have them kept alive.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct StartRule {
     namespaces: Namespaces,
     /// Otherwise only those that ask.
     is_for_all: bool,
+    keeps_all_alive: bool,
 }
 
 /// Where the gate finds the daemon, and how long it waits for a quiet moment to register again.
@@ -162,6 +164,7 @@ impl Policy {
                     false => Namespaces::none(),
                 },
                 is_for_all: config.sidecars.wait_for_sidecars,
+                keeps_all_alive: config.sidecars.keep_alive,
             },
             daemon: None,
             max_container_size: config.nri.max_container_size,
@@ -200,12 +203,26 @@ impl Policy {
 
     /// Whether the pod may have to wait for its sidecars. Only its spec tells whether it has any.
     pub(crate) fn need_to_wait(&self, pod: &Sandbox) -> Need {
+        let asked = start::plan::is_asked_for(&pod.annotations);
+        self.need_for_sidecars(pod, asked, self.start.is_for_all)
+    }
+
+    /// Whether the container may be a sidecar that is to be kept alive. A restart does not wait to find out.
+    pub(crate) fn need_of_init(&self, pod: &Sandbox, container: &Container) -> Need {
+        if restart_count(container) > 0 {
+            return Need::No;
+        }
+        let asked = keep_alive::plan::is_asked_for(&pod.annotations);
+        self.need_for_sidecars(pod, asked, self.start.keeps_all_alive)
+    }
+
+    fn need_for_sidecars(&self, pod: &Sandbox, asked: Option<bool>, is_for_all: bool) -> Need {
         if !self.start.namespaces.has(&pod.namespace) {
             return Need::No;
         }
-        match start::plan::is_asked_for(&pod.annotations) {
+        match asked {
             Some(true) => Need::Asked,
-            None if self.start.is_for_all => self.need_without_asking(pod),
+            None if is_for_all => self.need_without_asking(pod),
             _ => Need::No,
         }
     }
@@ -269,6 +286,10 @@ impl Policy {
             mode: self.mode_in(&pod.namespace),
             outage: Some(outage),
             hold,
+            wrap: match self.need_of_init(pod, container) {
+                Need::No => Wrap::No,
+                need => Wrap::Unknown(need),
+            },
             ..Request::default()
         };
         let Verdict::Refuse(refusals) = admit(&request, &states.collect::<Vec<_>>()) else {

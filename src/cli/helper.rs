@@ -1,4 +1,4 @@
-//! `bookend-helper`: the gate and the start hook, in a program that is small enough to lock in memory.
+//! `bookend-helper`: the gate, the start hook and the sidecars' init, in a program that is small enough to lock in memory.
 //!
 //! The linker leaves out all that these commands do not reach, and `tests/helper.rs` checks the result. `bookend` has the
 //! same commands, for a node that has no helper.
@@ -12,9 +12,10 @@ use clap::{Parser, Subcommand};
 use crate::gate;
 use crate::host::helper;
 use crate::model::text;
+use crate::sidecars::keep_alive::{init, orders};
 use crate::sidecars::start::hook;
 
-/// Bookend's gate and start hook. Keep it in the same folder as `bookend`, which installs it where it is needed.
+/// Bookend's gate, start hook and init for sidecars. Keep it in the same folder as `bookend`, which installs it where it is needed.
 #[derive(Parser)]
 #[command(name = helper::FILE_NAME, version, arg_required_else_help = true)]
 struct Cli {
@@ -33,6 +34,8 @@ pub(super) enum Command {
         #[arg(long)]
         termination_log: PathBuf,
     },
+    #[command(name = orders::SUBCOMMAND, hide = true)]
+    SidecarInit(orders::Arguments),
     #[command(name = helper::DESCRIBE_SUBCOMMAND, hide = true)]
     DescribeBuild,
 }
@@ -45,6 +48,7 @@ impl Command {
                 timeout,
                 termination_log,
             } => return Ok(hook::run(timeout, &termination_log)),
+            Self::SidecarInit(arguments) => std::process::exit(init::run(&arguments)?.into()),
             Self::DescribeBuild => println!("{}", helper::describe_build()?),
         }
         Ok(true)

@@ -21,6 +21,8 @@ struct Record {
     refused_try: Option<RefusedTry>,
     /// Set once kubelet has asked for it in this round of the wait for the sidecars.
     in_wait: Option<InWait>,
+    /// The restart count of its last run that was given the init, and how often that run was.
+    given_init: (u32, u32),
 }
 
 struct InWait {
@@ -170,6 +172,18 @@ impl Containers {
             attempts,
             last_asked: now,
         });
+    }
+
+    pub(super) fn tries_with_init(&self, name: &str, restart_count: u32) -> u32 {
+        match self.0.get(name).map(|record| record.given_init) {
+            Some((run, tries)) if run == restart_count => tries,
+            _ => 0,
+        }
+    }
+
+    pub(super) fn note_try_with_init(&mut self, name: &str, restart_count: u32) {
+        let tries = self.tries_with_init(name, restart_count);
+        self.record(name).given_init = (restart_count, tries + 1);
     }
 
     /// When kubelet last asked to create each, in this round of the wait.

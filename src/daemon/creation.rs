@@ -8,6 +8,7 @@ use crate::admission::given::Given;
 use crate::admission::hold::{Hold, HoldAttempts, Subject, WaitState};
 use crate::admission::policy::{Need, Policy, restart_count};
 use crate::admission::preparation::Preparation;
+use crate::admission::wrap::{Candidate, Wrap};
 use crate::admission::{Cause, ProviderState, Request, Verdict, admit, first_in_line, size};
 use crate::clients::nri::{Adjustment, Container, Sandbox};
 use crate::model::config::Mode;
@@ -23,6 +24,7 @@ pub(super) struct Creation<'a> {
     /// Every provider's name and need, in their order.
     pub needs: Vec<(String, Need)>,
     pub need_to_wait: Need,
+    pub need_of_init: Need,
     /// Why the pod itself cannot be read, if that is so.
     pub outage: Option<String>,
     /// Stands in for a provider whose task has not begun.
@@ -108,6 +110,10 @@ impl<'a> Creation<'a> {
             } else {
                 Need::No
             },
+            need_of_init: match is_turned_away {
+                true => Need::No,
+                false => policy.need_of_init(pod, container),
+            },
             pod,
             container,
             entry,
@@ -139,6 +145,7 @@ impl Creation<'_> {
                 .unwrap_or_default(),
             behind: self.behind(state).filter(|_| self.is_first_start()),
             hold: self.hold(state),
+            wrap: self.wrap(state),
             question: Some(&self.question),
         };
         let providers = self.needs.iter().map(|(name, need)| ProviderState {
@@ -178,6 +185,18 @@ impl Creation<'_> {
         })
     }
 
+    fn wrap(&self, state: &PodState) -> Wrap {
+        let name = &self.container.name;
+        let restart_count = restart_count(self.container);
+        state.keep.wrap(&Candidate {
+            name,
+            runtime_handler: &self.pod.runtime_handler,
+            command: &self.container.args,
+            need: self.need_of_init,
+            tries: state.containers.tries_with_init(name, restart_count),
+        })
+    }
+
     fn attempts(&self, state: &PodState) -> HoldAttempts {
         state
             .containers
@@ -195,6 +214,10 @@ impl Creation<'_> {
                 let given = Given::of(&adjustment.annotations);
                 state.containers.forget_refusal(name);
                 state.containers.note_run(self.container, given);
+                if !adjustment.args.is_empty() {
+                    let restart_count = restart_count(self.container);
+                    state.containers.note_try_with_init(name, restart_count);
+                }
                 let preparations = state.preparations.values_mut();
                 for keeping in preparations.filter_map(Preparation::keeping_mut) {
                     keeping.note_creation(name);

@@ -36,6 +36,9 @@ pub(super) struct Metrics {
     failed: Counters,
     stopped: Counters,
     left: Counters,
+    restarted: Counters,
+    not_kept_alive: Counters,
+    held_signals: Counters,
     waits: Counters,
     wakes: Counters,
     wait_time: Histogram,
@@ -81,6 +84,18 @@ impl Default for Metrics {
             ),
             stopped: counters("sidecars_stopped", "Sidecars stopped, by what ended them"),
             left: counters("sidecars_left", "Sidecars that could not be stopped safely"),
+            restarted: counters(
+                "sidecar_restarts",
+                "Times that an init has started a sidecar again after a crash",
+            ),
+            not_kept_alive: counters(
+                "sidecars_not_kept_alive",
+                "Sidecars that were to be kept alive, and run without the init",
+            ),
+            held_signals: counters(
+                "sidecars_stopped_last",
+                "Sidecars whose stop signal was held back at their pod's end",
+            ),
             waits: counters("start_waits", "Waits for sidecars, by how they ended"),
             wakes: counters(
                 "kubelet_wakes",
@@ -174,6 +189,18 @@ impl Metrics {
 
     pub(super) fn left(&self, namespace: &str) {
         self.count(&self.left, namespace, &[]);
+    }
+
+    pub(super) fn restarted(&self, namespace: &str) {
+        self.count(&self.restarted, namespace, &[]);
+    }
+
+    pub(super) fn not_kept_alive(&self, namespace: &str) {
+        self.count(&self.not_kept_alive, namespace, &[]);
+    }
+
+    pub(super) fn held_signal(&self, namespace: &str) {
+        self.count(&self.held_signals, namespace, &[]);
     }
 
     pub(super) fn wait_ended(&self, namespace: &str, outcome: &str) {

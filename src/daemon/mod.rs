@@ -3,7 +3,7 @@
 //! This file ties one daemon's `life` to the node's sockets, files and signals. A pod's way through its parts is:
 //!
 //! ```text
-//! watch ─▶ pods ─▶ tasks ─▶ prepare (plan, keep) ─▶ plugin (admit) ─▶ waiter ─▶ stopper ─▶ tasks (clear away)
+//! watch ─▶ pods ─▶ tasks ─▶ prepare (plan, keep) ─▶ plugin (admit) ─▶ waiter ─▶ inits, stopper ─▶ tasks (clear away)
 //! ```
 
 mod attempts;
@@ -16,6 +16,7 @@ mod forecast;
 mod gate_policy;
 mod health;
 mod http;
+mod inits;
 mod life;
 mod metrics;
 mod plugin;

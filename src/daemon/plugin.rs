@@ -95,15 +95,21 @@ impl Handler {
             .container(name)
             .map_or("", |container| &container.termination_message_path);
         let answer_to = |verdict: &Verdict<'_>| match self.tasks.store.folder(&creation.pod.uid) {
-            Ok(folder) => verdicts::answer(verdict, &folder.path, termination_log),
+            Ok(folder) => {
+                verdicts::answer(verdict, creation.container, &folder.path, termination_log)
+            }
             Err(error) => Err(error.to_string()),
         };
         let mut verdict = creation.verdict(&state);
         let mut answer = answer_to(&verdict);
         if let Ok(adjustment) = &answer {
+            let replaced = match adjustment.args.is_empty() {
+                true => 0,
+                false => creation.container.args.iter().map(String::len).sum(),
+            };
             let size = Size {
                 own: creation.container.bytes(),
-                added: adjustment.encoded_len(),
+                added: adjustment.encoded_len() - replaced,
             };
             verdict = size.judge(verdict, creation.mode, creation.size_limit);
         }
@@ -129,7 +135,7 @@ impl Handler {
         if matches!(verdict, Verdict::Refuse(_)) {
             verdicts::record(&verdict, pod, &container.name, &self.tasks.metrics);
         }
-        verdicts::answer(&verdict, self.tasks.store.root(), "")
+        verdicts::answer(&verdict, container, self.tasks.store.root(), "")
             .map_err(|why| format!("bookend: {why}"))
     }
 }

@@ -9,8 +9,10 @@ use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
 use super::containers::{Containers, Started};
+use super::inits::InitsStatus;
 use crate::admission::hold::WaitState;
 use crate::admission::preparation::Preparation;
+use crate::admission::wrap::KeepState;
 use crate::model::config::Config;
 use crate::model::pod::{ContainerStatus, Pod};
 use crate::model::sandbox::Network;
@@ -55,6 +57,8 @@ pub(super) struct PodState {
     /// When a container was first refused. The wait for the pod's ServiceAccount counts from then.
     pub first_refusal: Option<Instant>,
     pub start: WaitState,
+    pub keep: KeepState,
+    pub inits: InitsStatus,
     /// These two are lines for `bookend status`.
     pub start_status: Option<String>,
     pub sidecars: String,
@@ -116,9 +120,10 @@ pub(super) struct Entry {
     pub network: watch::Sender<Option<Network>>,
     /// Kept apart from the pod, so that a change in them is no news to the providers.
     pub container_statuses: Mutex<Vec<ContainerStatus>>,
-    /// Each of these two is told when a container may have started or stopped.
+    /// Each of these three is told when a container may have started or stopped.
     pub wake_stopper: Notify,
     pub wake_waiter: Notify,
+    pub wake_inits: Notify,
     /// NRI is connected anew, so containers may have come and gone unseen.
     pub resynchronized: Notify,
     /// The ids of containers that NRI says have stopped. CRI may not agree yet.
@@ -146,6 +151,12 @@ impl Entry {
     pub(super) fn wake(&self) {
         self.wake_stopper.notify_one();
         self.wake_waiter.notify_one();
+        self.wake_inits.notify_one();
+    }
+
+    pub(super) fn nri_shows_running(&self, id: &str) -> bool {
+        let state = self.state.borrow();
+        state.containers.running().any(|run| run.id == id)
     }
 
     pub(super) fn set_problem(&self, problem: &str) {

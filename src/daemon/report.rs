@@ -99,6 +99,8 @@ fn pod_status(entry: &Entry, config: &Arc<Config>) -> Option<PodStatus> {
         start: state.start_status.clone(),
         held: held.cloned().collect(),
         unstarted_sidecars: hang.unwrap_or_default().not_started,
+        keep_alive: state.inits.line.clone(),
+        sidecar_restarts: state.inits.restarts.clone(),
     })
 }
 

@@ -30,7 +30,8 @@ use crate::sidecars::decide::{
 use crate::sidecars::ending::Facts;
 use crate::sidecars::hanging::hang;
 use crate::sidecars::reading::Reading;
-use crate::sidecars::stop::{Outcome, stop};
+use crate::sidecars::stop::Outcome;
+use crate::sidecars::stop::by_init::{Link, stop};
 
 type Finished = (Target, Result<Outcome>);
 
@@ -327,10 +328,17 @@ impl<'a> Stopper<'a> {
         }
         let cri = self.cri.clone();
         let metrics = self.metrics.clone();
+        let state = self.entry.state.subscribe();
+        let name = target.name.clone();
+        let link = Link {
+            folder: self.folder.clone(),
+            selinux_context: self.config.borrow().tokens.selinux_context.clone(),
+            reported_end: move || state.borrow().inits.ends.get(&name).copied(),
+        };
         self.stops.push(self.node_stops.spawn(async move {
             let _lock = lock;
             let span = tracing::warn_span!("stop", pod = pod.full_name(), container = target.name);
-            let result = stop(&cri, &pod, &target).instrument(span).await;
+            let result = stop(&cri, &pod, &target, &link).instrument(span).await;
             let is_old_news = is_retry && matches!(result, Ok(Outcome::Left(_)));
             if !is_old_news {
                 record(&result, &pod, &target.name, &metrics);

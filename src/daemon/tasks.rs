@@ -20,7 +20,7 @@ use super::prepare::{AccountReads, Preparer};
 use super::role::{Phase, Role};
 use super::stopper::{Stopper, Stops};
 use super::wake::{self, Waker};
-use super::{bare, waiter};
+use super::{bare, inits, waiter};
 use crate::host::store::{Folder, POD_RECORD, Store};
 use crate::host::{self, memory};
 use crate::model::config::{Config, Mode};
@@ -178,6 +178,7 @@ impl Tasks {
             never = self.keep_pod_record(entry, folder) => never,
             never = self.run_providers(entry, folder) => never,
             never = waiter::run(entry, folder, &self.services, &self.metrics) => never,
+            never = inits::run(entry, folder, &self.services, &self.metrics) => never,
             never = waker.run() => never,
             never = stopper.run() => never,
             never = bare::report(entry, cri, &self.metrics) => never,

@@ -4,9 +4,11 @@ use std::path::Path;
 
 use super::metrics::Metrics;
 use crate::admission::hold::{self, Hold};
+use crate::admission::wrap::Wrap;
 use crate::admission::{Admission, Injected, Refusal, Skipped, Verdict, given};
-use crate::clients::nri::{Adjustment, Sandbox, wire};
+use crate::clients::nri::{Adjustment, Container, Sandbox, wire};
 use crate::providers::plan::Mount;
+use crate::sidecars::keep_alive::orders;
 use crate::sidecars::start::hook;
 
 pub(super) fn record(verdict: &Verdict<'_>, sandbox: &Sandbox, container: &str, metrics: &Metrics) {
@@ -60,6 +62,15 @@ pub(super) fn record(verdict: &Verdict<'_>, sandbox: &Sandbox, container: &str, 
         }
         _ => {}
     }
+    match &admission.wrap {
+        Wrap::Yes(_) => tracing::info!(pod, container, "kept alive"),
+        Wrap::Observed => {
+            tracing::info!(pod, container, "would keep alive");
+            metrics.observed(namespace, hold::NAME, "keep_alive");
+        }
+        // One that starts without the init is reported when it runs.
+        Wrap::No | Wrap::Unknown(_) | Wrap::Barred(_) => {}
+    }
     if admission.injections.is_empty() && admission.would_inject.is_empty() {
         let reasons = admission
             .passed_over
@@ -73,11 +84,20 @@ pub(super) fn record(verdict: &Verdict<'_>, sandbox: &Sandbox, container: &str, 
 /// The adjustment to make, or the text of the refusal. `folder` is the pod's, on the host.
 pub(super) fn answer(
     verdict: &Verdict<'_>,
+    container: &Container,
     folder: &Path,
     termination_log: &str,
 ) -> Result<Adjustment, String> {
     match verdict {
-        Verdict::Start(admission) => Ok(adjustment(admission, folder, termination_log)),
+        Verdict::Start(admission) => {
+            let mut adjustment = adjustment(admission, folder, termination_log);
+            if let Wrap::Yes(plan) = &admission.wrap {
+                adjustment.mounts.extend(orders::mounts(folder));
+                adjustment.args = orders::prefix(plan, &container.id, termination_log);
+                adjustment.args.extend_from_slice(&container.args);
+            }
+            Ok(adjustment)
+        }
         Verdict::Refuse(refusals) => {
             let reasons = refusals
                 .iter()
@@ -182,7 +202,8 @@ mod tests {
             would_inject: injected("observed"),
             ..Admission::default()
         };
-        let adjustment = answer(&Verdict::Start(admission), Path::new("/pod"), "").unwrap();
+        let verdict = Verdict::Start(admission);
+        let adjustment = answer(&verdict, &Container::default(), Path::new("/pod"), "").unwrap();
         let [mount] = &adjustment.mounts[..] else {
             panic!("not one mount")
         };

@@ -110,7 +110,7 @@ async fn read_record(entry: &Entry, folder: &Folder) -> Option<Record> {
 
 /// Nothing tells when CRI has caught up, and kubelet creates the next run soon after. On a busy node both take seconds,
 /// so the pause grows with the lag.
-fn catch_up_pause(lag: Duration) -> Option<Duration> {
+pub(super) fn catch_up_pause(lag: Duration) -> Option<Duration> {
     (lag < CATCH_UP_LIMIT).then(|| CATCH_UP_POLL.max(lag / 10))
 }
 
@@ -204,7 +204,7 @@ impl Waiter<'_> {
         };
         if config.mode_in(&pod.metadata.namespace) != Mode::Enforce
             || self.entry.object.borrow().is_terminating()
-            || ready_runs.iter().any(|id| self.nri_shows_running(id))
+            || ready_runs.iter().any(|id| self.entry.nri_shows_running(id))
         {
             return Ok(Next::AtAnEvent);
         }
@@ -221,18 +221,9 @@ impl Waiter<'_> {
         self.follow(pod, wait, config).await
     }
 
-    fn nri_shows_running(&self, id: &str) -> bool {
-        self.entry
-            .state
-            .borrow()
-            .containers
-            .running()
-            .any(|run| run.id == id)
-    }
-
     fn when_cri_has_caught_up(&self, observed: &Observed) -> Next {
         let lags = |run: &Run| {
-            matches!(run.state, State::Running { .. }) && !self.nri_shows_running(&run.id)
+            matches!(run.state, State::Running { .. }) && !self.entry.nri_shows_running(&run.id)
         };
         match catch_up_pause(self.last_event.elapsed()) {
             Some(pause) if observed.runs.values().any(lags) => Next::After(pause),

@@ -1,4 +1,4 @@
-//! Finds the program that becomes the gate and the start hook.
+//! Finds the program that becomes the gate, the start hook and the sidecars' init.
 
 use std::fs;
 use std::io;

@@ -7,6 +7,7 @@
 //! v1/UID/PROVIDER    a token folder and small files, mounted into containers
 //! v1/UID/vault       the pod's own tmpfs
 //! v1/UID/start       how far the wait for the sidecars is, mounted into the containers that are held
+//! v1/UID/init.d      orders for the sidecars' inits, and the pipe for their reports, mounted into those sidecars
 //! ```
 //!
 //! Within `v1`, a record only ever gains fields that have defaults, and readers skip fields that they do not know. So
@@ -233,7 +234,7 @@ impl Folder {
         })
     }
 
-    fn make_parents(
+    pub(crate) fn make_parents(
         &self,
         relative: &str,
         attributes: Option<FileAttributes<'_>>,

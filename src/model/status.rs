@@ -1,5 +1,6 @@
 //! What a daemon tells of itself, and what `bookend status` shows. The JSON is part of the interface.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -154,6 +155,12 @@ pub(crate) struct PodStatus {
     /// Sidecars that have not started, in a pod whose main containers have finished. They keep it from ending.
     #[serde(default)]
     pub unstarted_sidecars: Vec<String>,
+    /// Whether its sidecars are kept alive, in a pod that asks for that.
+    #[serde(default)]
+    pub keep_alive: Option<String>,
+    /// How often an init has started each sidecar again.
+    #[serde(default)]
+    pub sidecar_restarts: BTreeMap<String, u32>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -233,6 +240,12 @@ impl PodStatus {
         let mut lines: Vec<_> = identities.map(Identity::to_string).collect();
         if let Some(start) = &self.start {
             lines.push(format!("start     {start}"));
+        }
+        if let Some(keep_alive) = &self.keep_alive {
+            lines.push(format!("alive     {keep_alive}"));
+        }
+        for (sidecar, count) in &self.sidecar_restarts {
+            lines.push(format!("restarts  {count} of {sidecar}"));
         }
         lines.push(format!("sidecars  {}", self.sidecars));
         if !self.bare.is_empty() {

@@ -38,6 +38,11 @@ impl Moment {
         )
     }
 
+    #[cfg(node)]
+    pub(crate) fn minus(self, span: Duration) -> Self {
+        Self(0).plus(self.since(Self(0).plus(span)))
+    }
+
     /// The time from `earlier` to this moment, or zero.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::catalogue::{self, DEFAULT_ORDER, Entry, Kind, Sign};
-use super::start;
+use super::{keep_alive, start};
 use crate::model::config::{self, ExitCode};
 use crate::model::pod::{
     COMMAND_CONTAINER, Container, GATE_TOLERATION, KRUISE_SIDECAR, OPT_IN, OWN_POD, Pod, VAULT_ENV,
@@ -187,6 +187,7 @@ impl<'a> Reader<'a> {
                 ]
                 .contains(&key)
                 || start::is_key(key)
+                || keep_alive::is_key(key)
         };
         let keys = self.pod.metadata.annotations.keys();
         for key in keys.filter(|key| key.starts_with("bookend.dev/") && !known(key)) {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::classify::{Roles, classify};
+use super::keep_alive::{self, plan::KeepPlan};
 use super::start::plan::{WaitPlan, plan};
 use crate::model::config::Config;
 use crate::model::pod::Pod;
@@ -14,6 +15,8 @@ pub(crate) struct Reading {
     pub roles: Roles,
     /// `None` where nothing asks for a wait.
     pub plan: Option<WaitPlan>,
+    /// `None` where nothing asks for the sidecars to be kept alive.
+    pub keep_plan: Option<KeepPlan>,
     config: Arc<Config>,
 }
 
@@ -30,8 +33,10 @@ impl LastReading {
         {
             return last;
         }
+        let roles = classify(&pod, &config.sidecars);
         let reading = Arc::new(Reading {
-            roles: classify(&pod, &config.sidecars),
+            keep_plan: keep_alive::plan::plan(&pod, &roles, &config.sidecars),
+            roles,
             plan: plan(&pod, &config.sidecars),
             config: config.clone(),
             pod,

@@ -1,5 +1,7 @@
 //! Stops one sidecar: the preStop hook, the stop signal, the timeout.
 
+pub(crate) mod by_init;
+
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -95,46 +97,54 @@ struct Stop<'a> {
 }
 
 pub async fn stop(cri: &Cri, pod: &Pod, target: &Target) -> Result<Outcome> {
-    let container = pod
-        .container(&target.name)
-        .context("the pod has no such container")?;
-    let Some(details) = cri.details(&target.run.id).await? else {
-        return Ok(Outcome::Gone);
-    };
-    let signal = match parse_signal(&container.lifecycle.stop_signal) {
-        Some(signal) => Some(signal),
-        None => cri
-            .stop_signal(&details.image)
-            .await?
-            .as_deref()
-            .and_then(parse_signal),
-    };
-    let process = match details.is_runc() {
-        true => Process::of_container(details.pid, &target.run.id)
-            .map(Arc::new)
-            .map_err(|error| error.to_string()),
-        false => Err(format!(
-            "its runtime, {}, is not runc",
-            details.runtime_type
-        )),
-    };
-    let signal = signal.unwrap_or(libc::SIGTERM);
-    Stop {
-        cri,
-        pod,
-        container,
-        target,
-        details,
-        signal,
-        process,
-        cause: Arc::default(),
-        true_ending: Arc::default(),
+    match Stop::new(cri, pod, target).await? {
+        Some(stop) => stop.run().await,
+        None => Ok(Outcome::Gone),
     }
-    .run()
-    .await
 }
 
-impl Stop<'_> {
+/// The signal that the runtime sends the container at a stop. `image` is the one that it runs.
+pub(crate) async fn stop_signal(cri: &Cri, container: &Container, image: &str) -> Result<i32> {
+    if let Some(signal) = parse_signal(&container.lifecycle.stop_signal) {
+        return Ok(signal);
+    }
+    let in_image = cri.stop_signal(image).await?;
+    let in_image = in_image.as_deref().and_then(parse_signal);
+    Ok(in_image.unwrap_or(libc::SIGTERM))
+}
+
+impl<'a> Stop<'a> {
+    /// `None` if the sidecar is not running.
+    async fn new(cri: &'a Cri, pod: &'a Pod, target: &'a Target) -> Result<Option<Self>> {
+        let container = pod
+            .container(&target.name)
+            .context("the pod has no such container")?;
+        let Some(details) = cri.details(&target.run.id).await? else {
+            return Ok(None);
+        };
+        let signal = stop_signal(cri, container, &details.image).await?;
+        let process = match details.is_runc() {
+            true => Process::of_container(details.pid, &target.run.id)
+                .map(Arc::new)
+                .map_err(|error| error.to_string()),
+            false => Err(format!(
+                "its runtime, {}, is not runc",
+                details.runtime_type
+            )),
+        };
+        Ok(Some(Self {
+            cri,
+            pod,
+            container,
+            target,
+            details,
+            signal,
+            process,
+            cause: Arc::default(),
+            true_ending: Arc::default(),
+        }))
+    }
+
     async fn run(&self) -> Result<Outcome> {
         let manner = self.target.manner;
         let expected = self.signal != libc::SIGKILL && self.expects_signal().await;
@@ -303,35 +313,42 @@ impl Stop<'_> {
             .map(|(_, host)| host.clone())
     }
 
+    async fn run_hook(&self) {
+        let Some(hook) = &self.container.lifecycle.pre_stop else {
+            return;
+        };
+        let grace = self.pod.grace_period();
+        let run = hook::run(
+            self.cri,
+            hook,
+            self.container,
+            &self.target.run,
+            self.process.as_deref().ok(),
+            grace,
+        );
+        if let Err(error) = timeout(grace, run)
+            .await
+            .context("the grace period ran out")
+            .flatten()
+        {
+            tracing::warn!(reason = format!("{error:#}"), "the preStop hook failed");
+        }
+    }
+
+    /// How long the sidecar has after its signal, if its hook has taken this long.
+    fn timeout_after(&self, hook: Duration) -> Duration {
+        let rest = self.pod.grace_period().saturating_sub(hook);
+        self.target.manner.timeout.unwrap_or(rest.max(MIN_TIMEOUT))
+    }
+
     /// Asks the sidecar to stop. Returns only if it has to be ended, and says why.
     async fn ask_to_stop(&self, tracer: Option<&Tracer>, expected: bool) -> Result<Cause> {
-        let grace = self.pod.grace_period();
         let began = Instant::now();
-        if let Some(hook) = &self.container.lifecycle.pre_stop {
-            let run = hook::run(
-                self.cri,
-                hook,
-                self.container,
-                &self.target.run,
-                self.process.as_deref().ok(),
-                grace,
-            );
-            if let Err(error) = timeout(grace, run)
-                .await
-                .context("the grace period ran out")
-                .flatten()
-            {
-                tracing::warn!(reason = format!("{error:#}"), "the preStop hook failed");
-            }
-        }
+        self.run_hook().await;
         if self.signal == libc::SIGKILL {
             return Ok(Cause::NoHandler); // as an image's stop signal, it would give 137
         }
-        let allowed = self
-            .target
-            .manner
-            .timeout
-            .unwrap_or(grace.saturating_sub(began.elapsed()).max(MIN_TIMEOUT));
+        let allowed = self.timeout_after(began.elapsed());
         let unhandled = async {
             match tracer {
                 Some(tracer) => tracer.unhandled().await,

@@ -20,6 +20,7 @@ use crate::model::pod::{Pod, ServiceAccount};
 use crate::model::status::{GateState, STATUS_SOCKET};
 use crate::providers::wall::root::Launch;
 use crate::providers::{self, Services};
+use crate::sidecars::keep_alive;
 use crate::sidecars::process::Process;
 
 /// The gate's guarantee rests on how NRI treats a validator that it has just dropped. These are the newest releases of
@@ -71,6 +72,9 @@ pub(crate) async fn examine(
     }
     report("tmpfs", tmpfs(node.state_dir));
     report("tracing", tracing(&config, &cri).await);
+    if config.sidecars.enabled && config.sidecars.keep_alive {
+        report("keepAlive", can_keep_alive(&cri).await);
+    }
     let configs = watch::channel(config.clone()).1;
     let services = Services::new(cluster.clone(), cri, configs, Launch::Process);
     for provider in providers::listed(&config) {
@@ -317,6 +321,14 @@ async fn tracing(config: &Config, cri: &Cri) -> Result<String> {
         }
     }
     Ok("not checked: no other container is running".into())
+}
+
+async fn can_keep_alive(cri: &Cri) -> Result<String> {
+    let (_name, version) = cri.version().await?;
+    if let Some(why) = keep_alive::why_too_old(&version) {
+        bail!("{why}; pods start as they would without sidecars.keepAlive");
+    }
+    Ok(format!("containerd {version} lets sidecars have the init"))
 }
 
 /// Under cgroup v2, Bookend's own container sees its cgroup as `/`, so nothing shows which container it is.

@@ -137,7 +137,16 @@ fn the_gate_refuses_only_what_needs_the_daemon() {
 
 #[test]
 fn the_gate_refuses_the_first_start_in_a_pod_that_may_have_to_wait() {
-    let for_all = "waitForSidecars: true";
+    assert_gate_refuses_first_starts("waitForSidecars: true", start::WAIT);
+}
+
+#[test]
+fn the_gate_refuses_the_first_start_in_a_pod_whose_sidecars_may_need_the_init() {
+    assert_gate_refuses_first_starts("keepAlive: true", keep_alive::KEY);
+}
+
+/// `for_all` is the setting, and `key` the annotation that does the same for one pod.
+fn assert_gate_refuses_first_starts(for_all: &str, key: &str) {
     for (sidecars, namespace, annotation, restarts, want) in [
         ("", "team", "", "0", false),
         ("", "team", "true", "0", true),
@@ -152,7 +161,7 @@ fn the_gate_refuses_the_first_start_in_a_pod_that_may_have_to_wait() {
         let policy = Policy::of(&from_yaml(&config));
         let pod = Sandbox {
             namespace: namespace.into(),
-            annotations: [(start::WAIT.into(), annotation.into())].into(),
+            annotations: [(key.into(), annotation.into())].into(),
             ..Default::default()
         };
         let count = "io.kubernetes.container.restartCount";

@@ -116,6 +116,32 @@ impl Cluster {
             .into())
     }
 
+    /// Kubelet says so in the node's `Ready` condition as soon as it begins to stop the pods.
+    pub(crate) async fn is_node_shutting_down(&self) -> Result<bool> {
+        let node: Value = self.get(&["api", "v1", "nodes", &self.node]).await?;
+        let conditions = node["status"]["conditions"].as_array();
+        let mut messages = conditions
+            .into_iter()
+            .flatten()
+            .filter_map(|condition| condition["message"].as_str());
+        Ok(messages.any(|message| message.contains("node is shutting down")))
+    }
+
+    /// The pod as it is now, which the watch may not have shown yet. `None` if another has taken its name.
+    pub(crate) async fn current(&self, pod: &Pod) -> Result<Option<Pod>> {
+        let meta = &pod.metadata;
+        let path = [
+            "api",
+            "v1",
+            "namespaces",
+            &meta.namespace,
+            "pods",
+            &meta.name,
+        ];
+        let found: Pod = self.get(&path).await?;
+        Ok(Some(found).filter(|found| found.metadata.uid == meta.uid))
+    }
+
     pub async fn service_account(&self, pod: &Pod) -> Result<ServiceAccount> {
         let namespace = &pod.metadata.namespace;
         let name = pod.account_name();

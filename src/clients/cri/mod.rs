@@ -295,6 +295,13 @@ impl Cri {
         Ok(BTreeMap::deserialize(&info["runtimeSpec"]["annotations"]).ok())
     }
 
+    /// The container's whole command, as NRI's plugins have left it. It is empty for one that has been removed.
+    pub(crate) async fn command(&self, id: &str) -> Result<Vec<String>> {
+        let status = self.status(id, true).await?.unwrap_or_default();
+        let info = verbose_info(&status.info);
+        Ok(Vec::deserialize(&info["runtimeSpec"]["process"]["args"]).unwrap_or_default())
+    }
+
     /// The image's `STOPSIGNAL`, as its author wrote it.
     pub async fn stop_signal(&self, image: &str) -> Result<Option<String>> {
         let config = self.image_config(image).await?;

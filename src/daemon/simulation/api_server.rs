@@ -126,6 +126,13 @@ impl Model {
         let path: Vec<_> = request.uri().path().split('/').skip(3).collect();
         match (request.method(), &path[..]) {
             (&Method::GET, ["pods"]) => Ok(self.0.objects.borrow().list(version_in(&request))),
+            (&Method::GET, ["namespaces", _, "pods", name]) => {
+                match self.0.objects.borrow().pods.get(*name) {
+                    Some((pod, _)) => Ok(pod.to_string()),
+                    None => refuse(StatusCode::NOT_FOUND),
+                }
+            }
+            (&Method::GET, ["nodes", _]) => Ok(json!({"status": {}}).to_string()),
             (&Method::GET, ["namespaces", _, "serviceaccounts", name]) => account(name).await,
             (&Method::POST, ["namespaces", _, "serviceaccounts", name, "token"]) => {
                 self.token(name, &serde_json::from_slice(request.body())?)

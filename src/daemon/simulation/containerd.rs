@@ -7,8 +7,8 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::script::{Role, Script};
-use super::world::{Exit, Run, RunId, Sandbox, World, between, chance};
-use super::{nri, promises};
+use super::world::{Exit, Occasion, Run, RunId, Sandbox, World, between, chance};
+use super::{init, nri, promises};
 use crate::clients::nri::Adjustment;
 use crate::host::store;
 use crate::model::time::Moment;
@@ -46,11 +46,13 @@ pub(super) async fn create_and_start(
             attempt: pod.latest_run(container).map_or(0, |last| last.attempt + 1),
             sandbox: pod.sandboxes.len() - 1,
             annotations: Default::default(),
+            command: vec!["program".into()],
             created: Moment::now(),
             started: None,
             exit: None,
             is_exit_shown: false,
             stop_signal: CancellationToken::new(),
+            kubelets_stop: None,
             has_ended: CancellationToken::new(),
         };
         let (sandbox, asked) = nri::describe(pod, &pod.id(pod.runs.len()), &run);
@@ -67,6 +69,9 @@ pub(super) async fn create_and_start(
         }
     };
     run.annotations = asked.annotations.clone();
+    if !adjustment.args.is_empty() {
+        run.command = adjustment.args.clone();
+    }
     let id = world.with_pod(uid, |pod| {
         let id = pod.id(pod.runs.len());
         pod.note(format!("{} is created as {id}", asked.name));
@@ -74,6 +79,7 @@ pub(super) async fn create_and_start(
         id
     });
     promises::check_identity(world, &id, &adjustment);
+    promises::check_init(world, &id);
     drop(plugins);
 
     sleep(between(20, 150)).await;
@@ -84,11 +90,14 @@ pub(super) async fn create_and_start(
 }
 
 /// As kubelet asks for it: the call returns when CRI shows the exit.
-pub(super) async fn stop(world: &World, id: &RunId) {
+pub(super) async fn stop(world: &World, id: &RunId, occasion: Occasion) {
     world.until_runtime_is_up().await;
     let has_ended = world.with_pod(&id.uid, |pod| {
         pod.note(format!("kubelet stops {id}"));
-        let run = &pod.runs[id.index];
+        let run = &mut pod.runs[id.index];
+        if !run.stop_signal.is_cancelled() {
+            run.kubelets_stop = Some(occasion);
+        }
         run.stop_signal.cancel();
         run.has_ended.clone()
     });
@@ -103,13 +112,12 @@ async fn live(world: Arc<World>, id: RunId, adjustment: Adjustment) {
     });
     let own = &script.containers[container];
     let stopped = async {
+        if !adjustment.args.is_empty() {
+            return init::run(&world, &id, own, &adjustment).await;
+        }
         stop_signal.cancelled().await;
         sleep(own.time_to_stop).await;
-        if own.role == Role::UnsafeSidecar {
-            2
-        } else {
-            0
-        }
+        own.code_at_stop().into()
     };
     let (code, has_done_its_work) = tokio::select! {
         biased;
@@ -160,10 +168,9 @@ async fn run_program(
         return (1, false);
     }
     let own = &script.containers[container];
-    if own.role != Role::Main {
-        return std::future::pending().await;
+    if own.role == Role::Main {
+        promises::check_order_of_start(world, id);
     }
-    promises::check_order_of_start(world, id);
     let attempt = world.with_pod(&id.uid, |pod| pod.runs[id.index].attempt);
     let first_part = own.time.mul_f64(fastrand::f64());
     sleep(first_part).await;
@@ -173,6 +180,9 @@ async fn run_program(
             pod.to_restart.insert(container);
             pod.wake_kubelet.notify_one();
         });
+    }
+    if own.role != Role::Main {
+        return std::future::pending().await;
     }
     sleep(own.time - first_part).await;
     (i32::from(attempt < own.failures), true)

@@ -181,7 +181,7 @@ fn status(
     let (_, run) = find(state, &request.id)?;
     let exit = run.shown_exit();
     let info = request.verbose.then(|| {
-        let spec = json!({"annotations": run.annotations});
+        let spec = json!({"annotations": run.annotations, "process": {"args": run.command}});
         let info =
             json!({"pid": NO_PROCESS, "runtimeType": "io.containerd.runc.v2", "runtimeSpec": spec});
         ("info".into(), info.to_string())

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use super::script::Script;
-use super::world::{PodState, RunId, World, between};
+use super::world::{Occasion, PodState, RunId, World, between};
 use super::{api_server, containerd, promises};
 use crate::model::time::Moment;
 
@@ -19,6 +19,7 @@ const BACKOFF_LIMIT: u32 = 6;
 #[derive(Default)]
 struct Actions {
     stop: Vec<RunId>,
+    stops_all: bool,
     makes_sandbox: bool,
     start: Vec<usize>,
 }
@@ -155,7 +156,10 @@ fn plan_pass(pod: &mut PodState) -> Option<Actions> {
     }
     let to_restart = std::mem::take(&mut pod.to_restart);
     let containers = 0..pod.script.containers.len();
-    let mut actions = Actions::default();
+    let mut actions = Actions {
+        stops_all: pod.is_deleted || !pod.has_ready_sandbox(),
+        ..Actions::default()
+    };
     if pod.is_deleted {
         actions.stop = alive(pod);
     } else if !pod.has_ready_sandbox() {
@@ -180,7 +184,14 @@ fn plan_pass(pod: &mut PodState) -> Option<Actions> {
 
 /// Says whether a container was refused. Kubelet then goes on to the next.
 async fn carry_out(world: &Arc<World>, uid: &str, actions: Actions) -> bool {
-    let stops = actions.stop.iter().map(|id| containerd::stop(world, id));
+    let occasion = match actions.stops_all {
+        true => Occasion::EndOfAll,
+        false => Occasion::Restart,
+    };
+    let stops = actions
+        .stop
+        .iter()
+        .map(|id| containerd::stop(world, id, occasion));
     futures_util::future::join_all(stops).await;
     if actions.makes_sandbox {
         sleep(Duration::from_millis(50)).await;

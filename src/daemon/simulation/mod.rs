@@ -7,6 +7,7 @@ mod api_server;
 mod containerd;
 mod cri;
 mod faults;
+mod init;
 mod kubelet;
 mod nri;
 mod promises;
@@ -25,6 +26,7 @@ use self::faults::Daemons;
 use self::script::Script;
 use self::world::{Tally, World, between};
 use crate::model::time::simulated;
+use crate::sidecars::keep_alive::reports;
 
 const PODS_ON_NODE: u64 = 200;
 /// What `cargo test` runs, unoptimised. `cargo xtask simulate` sets the variables.
@@ -86,6 +88,7 @@ fn simulate_node(seed: u64) -> Result<Tally, String> {
         world
     });
     drop(runtime);
+    reports::simulated::clear();
     let mut state = world.lock();
     match state.broken_promise.take() {
         Some(report) => Err(report),

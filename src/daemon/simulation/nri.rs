@@ -181,6 +181,7 @@ pub(super) fn describe(pod: &PodState, id: &RunId, run: &Run) -> (Sandbox, Conta
         sandbox_id: sandbox.id.clone(),
         name: pod.name(run.container).into(),
         annotations,
+        args: run.command.clone(),
         ..Container::default()
     };
     (sandbox, container)

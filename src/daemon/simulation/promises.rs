@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::api_server::token_of;
 use super::script::{Identity, Role};
-use super::world::{PodState, RunId, State, Tally, World};
+use super::world::{Occasion, PodState, RunId, State, Tally, World};
 use crate::clients::nri::Adjustment;
 use crate::host::store::Store;
 use crate::model::time::Moment;
@@ -20,6 +20,9 @@ const TIME_TO_STOP: Duration = Duration::from_secs(3);
 
 /// The same for the end of a wait, from when the last sidecar is ready.
 const TIME_TO_NOTICE: Duration = Duration::from_secs(1);
+
+/// Whatever has failed, an init passes its signal on within the grace period, which is Kubernetes's default.
+const GRACE_PERIOD: Duration = Duration::from_secs(30);
 
 /// By the truth, and by what kubelet has set out to do.
 fn can_still_run(pod: &PodState, main: usize) -> bool {
@@ -43,21 +46,76 @@ pub(super) fn check_stop(state: &mut State, id: &RunId, timeout_seconds: i64, ha
     let is_going_anyway = pod.is_deleted || !pod.sandboxes[run.sandbox].is_ready;
     let broken = match script.containers[run.container].role {
         Role::Main => Some("6: a main container was stopped"),
-        Role::UnsafeSidecar => Some("2: a sidecar was stopped that exits with 2"),
-        Role::Sidecar if timeout_seconds == 0 => {
-            Some("2: a sidecar was killed that would have exited with 0")
+        Role::UnsafeSidecar if !run.has_init() => {
+            Some("2: a sidecar was stopped that exits with 2")
         }
-        Role::Sidecar if is_going_anyway => None,
-        Role::Sidecar if mains().any(|main| can_still_run(pod, main)) => {
+        _ if timeout_seconds == 0 => Some("2: a sidecar was killed that would have exited with 0"),
+        _ if is_going_anyway => None,
+        _ if mains().any(|main| can_still_run(pod, main)) => {
             Some("6: a sidecar was stopped while a main container could still run")
         }
-        Role::Sidecar if !has_faults && Moment::now().since(due) > TIME_TO_STOP => {
+        _ if !has_faults && Moment::now().since(due) > TIME_TO_STOP => {
             Some("4: a sidecar was stopped late")
         }
-        Role::Sidecar => None,
+        _ => None,
     };
     pod.note(format!("the daemon stops {id}"));
     state.count("stops");
+    if let Some(promise) = broken {
+        state.break_promise(&id.uid, promise);
+    }
+}
+
+/// The container has been created.
+pub(super) fn check_init(world: &World, id: &RunId) {
+    let is_right = world.with_pod(&id.uid, |pod| {
+        let run = &pod.runs[id.index];
+        let is_sidecar = pod.script.containers[run.container].role != Role::Main;
+        let is_wanted = is_sidecar && pod.script.keeps_sidecars_alive;
+        // A restart does not wait for a daemon.
+        let is_excused = is_wanted && world.has_faults && run.attempt > 0;
+        run.has_init() == is_wanted || is_excused
+    });
+    if !is_right {
+        let promise = "7: a sidecar lacks its init, or another container has one";
+        world.lock().break_promise(&id.uid, promise);
+    }
+}
+
+/// An init passes on the stop signal that it has had since `signalled`.
+pub(super) fn check_turn(world: &World, id: &RunId, signalled: Moment) {
+    let now = Moment::now();
+    let (occasion, broken) = world.with_pod(&id.uid, |pod| {
+        pod.note(format!("the init of {id} passes the signal on"));
+        let run = &pod.runs[id.index];
+        let mains = pod.script.with_role(Role::Main);
+        let mains = mains.filter_map(|main| pod.latest_run(main));
+        let exits: Option<Vec<_>> = mains.map(|main| Some(main.exit?.at)).collect();
+        let due = exits.map(|exits| exits.into_iter().fold(signalled, Moment::max));
+        let is_late = |due| now.since(due) > TIME_TO_STOP;
+        let is_ending = pod.is_deleted || !pod.sandboxes[run.sandbox].is_ready;
+        let broken = match (run.kubelets_stop, due) {
+            _ if now.since(signalled) >= GRACE_PERIOD => {
+                Some("7: an init held its signal too long")
+            }
+            _ if world.has_faults => None,
+            (Some(Occasion::EndOfAll), None) => Some("7: a sidecar went before a main container"),
+            (Some(Occasion::EndOfAll), Some(due)) if is_late(due) => {
+                Some("7: a sidecar's turn came late")
+            }
+            (Some(Occasion::Restart), _) if !is_ending && is_late(signalled) => {
+                Some("7: a signal for the sidecar alone was held up")
+            }
+            _ => None,
+        };
+        (run.kubelets_stop, broken)
+    });
+    let mut state = world.lock();
+    state.count(match occasion {
+        Some(Occasion::EndOfAll) => "signals through an init at a pod's end",
+        Some(Occasion::Restart) => "signals through an init for a restart",
+        None => "stops through an init",
+    });
     if let Some(promise) = broken {
         state.break_promise(&id.uid, promise);
     }
@@ -202,6 +260,10 @@ pub(super) fn assert_that_all_was_tried(tally: &Tally) {
     for what in [
         "stops",
         "holds",
+        "stops through an init",
+        "crashes behind an init",
+        "signals through an init at a pod's end",
+        "signals through an init for a restart",
         "refusals",
         "restarts by kubelet",
         "lost sandboxes",

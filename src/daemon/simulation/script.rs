@@ -22,11 +22,11 @@ pub(super) enum Role {
     Main,
     /// It exits with 0 when it is told to stop, and Bookend can know that.
     Sidecar,
-    /// It would exit with 2. The model has no processes to trace, so it has to be left alone.
+    /// It would exit with 2. The model has no processes to trace, so it has to be left alone unless it has the init.
     UnsafeSidecar,
 }
 
-/// Why kubelet will stop a main container and start it again. The main exits with 0 when it is told to stop.
+/// Why kubelet will stop a container and start it again. The container exits with 0 when it is told to stop.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Restart {
     FailedProbe,
@@ -42,6 +42,8 @@ pub(super) struct ContainerScript {
     pub time_to_stop: Duration,
     /// A main's first runs exit with 1.
     pub failures: u32,
+    /// How often a sidecar's program exits with 1 behind its init.
+    pub crashes: u32,
     pub restart: Option<Restart>,
 }
 
@@ -52,6 +54,7 @@ pub(super) struct Script {
     pub restarts_on_failure: bool,
     pub identity: Identity,
     pub waits_for_sidecars: bool,
+    pub keeps_sidecars_alive: bool,
     pub containers: Vec<ContainerScript>,
     pub loses_sandbox_after: Option<Duration>,
     pub is_deleted_after: Option<Duration>,
@@ -87,7 +90,25 @@ impl ContainerScript {
             time: between(0, if is_main { 6000 } else { 2000 }),
             time_to_stop: between(0, 500),
             failures: u32::from(is_main && chance(0.15)),
+            crashes: 0,
             restart: restart.filter(|_| is_main && restarts_on_failure && chance(0.3)),
+        }
+    }
+
+    /// Adds what only a pod whose sidecars are kept alive could survive, or would notice.
+    fn draw_for_init(&mut self, restarts_on_failure: bool) {
+        match self.role {
+            Role::Main => self.time_to_stop = between(0, 4000),
+            _ if !restarts_on_failure => self.crashes = fastrand::u32(0..=2),
+            Role::Sidecar if chance(0.3) => self.restart = Some(Restart::FailedProbe),
+            _ => {}
+        }
+    }
+
+    pub(super) fn code_at_stop(&self) -> u8 {
+        match self.role {
+            Role::UnsafeSidecar => 2,
+            Role::Main | Role::Sidecar => 0,
         }
     }
 
@@ -122,20 +143,27 @@ impl Script {
         };
         (0..fastrand::u32(1..=2)).for_each(|index| add(format!("main-{index}"), Role::Main));
         (0..fastrand::u32(0..=2)).for_each(|index| add(format!("side-{index}"), Role::Sidecar));
-        let is_unsafe = chance(0.03);
+        let keeps_sidecars_alive = chance(0.2);
+        let is_unsafe = chance(if keeps_sidecars_alive { 0.3 } else { 0.03 });
         if is_unsafe {
             add("unsafe".into(), Role::UnsafeSidecar);
         }
         fastrand::shuffle(&mut containers);
-        let is_deleted_after = match is_unsafe || identity == Identity::Unreadable {
+        for container in containers.iter_mut().filter(|_| keeps_sidecars_alive) {
+            container.draw_for_init(restarts_on_failure);
+        }
+        let never_ends = (is_unsafe && !keeps_sidecars_alive) || identity == Identity::Unreadable;
+        let deletions = if keeps_sidecars_alive { 0.3 } else { 0.05 };
+        let is_deleted_after = match never_ends {
             true => Some(between(20_000, 60_000)),
-            false => chance(0.05).then(|| between(0, 8000)),
+            false => chance(deletions).then(|| between(0, 8000)),
         };
         Self {
             uid: format!("pod-{number}"),
             restarts_on_failure,
             identity,
             waits_for_sidecars: chance(0.4),
+            keeps_sidecars_alive,
             containers,
             loses_sandbox_after: (restarts_on_failure && chance(0.1)).then(|| between(1000, 8000)),
             is_deleted_after,
@@ -167,7 +195,11 @@ impl Script {
             add("sidecars", &sidecars.join(","));
             add("wait-for-sidecars", &self.waits_for_sidecars.to_string());
         }
-        for index in self.with_role(Role::Sidecar) {
+        if self.keeps_sidecars_alive {
+            add("keep-sidecars-alive", "true");
+        }
+        let without_init = |_: &usize| !self.keeps_sidecars_alive;
+        for index in self.with_role(Role::Sidecar).filter(without_init) {
             add(&format!("exit-code.{}", name(index)), "keep");
         }
         annotations

@@ -98,14 +98,25 @@ pub(super) struct Run {
     pub attempt: u32,
     pub sandbox: usize,
     pub annotations: Pairs,
+    pub command: Vec<String>,
     pub created: Moment,
     pub started: Option<Moment>,
     pub exit: Option<Exit>,
     /// Whether CRI shows that exit yet.
     pub is_exit_shown: bool,
     pub stop_signal: CancellationToken,
+    /// Set where kubelet has sent that signal.
+    pub kubelets_stop: Option<Occasion>,
     /// Cancelled when CRI shows the exit.
     pub has_ended: CancellationToken,
+}
+
+/// Why kubelet stops a container.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Occasion {
+    Restart,
+    /// The pod is being deleted, or has lost its sandbox.
+    EndOfAll,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -133,6 +144,10 @@ impl std::fmt::Display for RunId {
 }
 
 impl Run {
+    pub(super) fn has_init(&self) -> bool {
+        self.command.len() > 1
+    }
+
     pub(super) fn shown_exit(&self) -> Option<Exit> {
         self.exit.filter(|_| self.is_exit_shown)
     }

@@ -138,6 +138,8 @@ sections! {
         exit_code: ExitCode = ExitCode::Neutral,
         catalogue: Vec<Entry> = Vec::new(),
         wait_for_sidecars: bool = false,
+        /// Whether sidecars get the init that keeps them alive, unless their pod says otherwise.
+        keep_alive: bool = false,
     }
     Tokens {
         max_age: Span = Span::seconds(86_400),

@@ -12,6 +12,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::references::{BANK_VAULTS, VAULT_ENV, is_reference};
+#[cfg(node)]
+use crate::model::time::Moment;
 use crate::model::{limits, text};
 
 /// Labels or annotations.
@@ -60,6 +62,7 @@ objects! {
         /// From Kubernetes 1.33 it counts the versions of a pod's spec. Before that it is 0.
         generation: i64,
         deletion_timestamp: Option<String>,
+        deletion_grace_period_seconds: Option<i64>,
         labels: Pairs,
         annotations: Pairs,
         owner_references: Vec<Owner>,
@@ -67,6 +70,7 @@ objects! {
     Owner { kind: String, name: String, controller: bool }
     Status {
         phase: String,
+        start_time: String,
         container_statuses: Vec<ContainerStatus>,
         init_container_statuses: Vec<ContainerStatus>,
     }
@@ -89,9 +93,12 @@ objects! {
         automount_service_account_token: Option<bool>,
         restart_policy: Option<RestartPolicy>,
         termination_grace_period_seconds: Option<i64>,
+        active_deadline_seconds: Option<i64>,
         hostname: String,
         node_name: String,
         host_network: bool,
+        #[serde(rename = "hostPID")]
+        host_pid: bool,
         host_users: Option<bool>,
         security_context: Security,
         init_containers: Vec<Container>,
@@ -104,7 +111,10 @@ objects! {
         fs_group: Option<u32>,
         seccomp_profile: Option<Box<Profile>>,
         app_armor_profile: Option<Box<Profile>>,
+        capabilities: Option<Box<Capabilities>>,
+        allow_privilege_escalation: Option<bool>,
     }
+    Capabilities { add: Vec<String>, drop: Vec<String> }
     Profile { r#type: String }
     Container {
         name: String,
@@ -232,6 +242,14 @@ impl Pod {
     pub fn grace_period(&self) -> Duration {
         let seconds = self.spec.termination_grace_period_seconds.unwrap_or(30);
         Duration::from_secs(seconds.try_into().unwrap_or(0)).min(limits::STOP_WAIT)
+    }
+
+    /// When kubelet ends the pod for its `activeDeadlineSeconds`. A Job's deadline comes as a deletion instead.
+    #[cfg(node)]
+    pub(crate) fn deadline(&self) -> Option<Moment> {
+        let allowed = self.spec.active_deadline_seconds?.try_into().ok()?;
+        let start = Moment::parse(&self.status.start_time)?;
+        Some(start.plus(Duration::from_secs(allowed)))
     }
 
     /// What `HOSTNAME` holds in the pod's containers.

@@ -67,6 +67,9 @@ impl Pod {
             .annotations
             .remove("kubectl.kubernetes.io/last-applied-configuration");
         self.status.init_container_statuses = Vec::new();
+        if self.spec.active_deadline_seconds.is_none() {
+            self.status.start_time = String::new();
+        }
         let keeps_references = self.may_have_references();
         for container in self.all_containers_mut() {
             container.slim(keeps_references);

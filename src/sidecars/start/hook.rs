@@ -77,7 +77,7 @@ pub(crate) fn held_mains(state_folder: &Path, uid: &str) -> Vec<String> {
     }
 }
 
-fn read_only_mount(source: &Path, destination: &str) -> Mount {
+pub(crate) fn read_only_mount(source: &Path, destination: &str) -> Mount {
     Mount {
         destination: destination.into(),
         kind: "bind".into(),

@@ -1,4 +1,4 @@
-//! Whether this node can hold a container with the start hook, and under which of its runtime handlers.
+//! Whether this node can run the helper in a container, as the start hook or as an init, and under which runtime handlers.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -19,6 +19,7 @@ use crate::host::files::{self, Access, FileAttributes};
 use crate::host::gate_folder::GateFolder;
 use crate::host::helper::{Helper, needs_loader};
 use crate::host::{self, HOST_PATH};
+use crate::model::sandbox::is_sandboxed;
 
 /// runc can be replaced with no restart of containerd, so its version is read again after this long.
 const SURVEY_LIFE: Duration = Duration::from_secs(60);
@@ -26,12 +27,12 @@ const VERSION_TIME: Duration = Duration::from_secs(10);
 /// crun's `start` only writes to a FIFO, and so never waits. This is the oldest version that the hook has been run under.
 const OLDEST_CRUN: [u32; 2] = [1, 23];
 
-/// For each runtime handler, that the hook is safe, or why it is not.
-#[derive(Debug, Default)]
+/// For each runtime handler, that the helper is safe, or why it is not.
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Support(pub BTreeMap<String, Result<(), String>>);
 
 impl Support {
-    pub(crate) fn bars_hook(&self, handler: &str) -> Option<&str> {
+    pub(crate) fn bars(&self, handler: &str) -> Option<&str> {
         match self.0.get(handler) {
             Some(found) => found.as_ref().err().map(String::as_str),
             None => Some("its runtime handler is not known to Bookend"),
@@ -72,6 +73,22 @@ impl Survey {
             tokio::join!(self.install(selinux_context), self.runtimes(cri));
         installation.context("the start hook cannot be installed")?;
         support
+    }
+
+    /// Fails if no container on this node can have the init, whatever the version of containerd.
+    pub(crate) async fn support_of_init(
+        &self,
+        cri: &Cri,
+        selinux_context: Option<&str>,
+    ) -> Result<Support> {
+        #[cfg(test)]
+        if let Some(support) = &self.given {
+            return Ok(Support::clone(support));
+        }
+        let (installation, handlers) = tokio::join!(self.install(selinux_context), cri.handlers());
+        installation.context("the init cannot be installed")?;
+        let check = |(name, handler)| (name, check_handler_for_init(&handler));
+        Ok(Support(handlers?.into_iter().map(check).collect()))
     }
 
     /// A copy that an earlier daemon left may be another release's.
@@ -121,6 +138,18 @@ async fn check_handler(handler: &Handler, search_path: &OsStr) -> Result<()> {
     let output = host::run_on_host(command, VERSION_TIME).await;
     let output = output.with_context(|| format!("cannot run {program} --version"))?;
     check_version(program, &String::from_utf8_lossy(&output.stdout))
+}
+
+/// The init needs Linux's processes, and to see a file of the host's change. Kata's guest may cache the file.
+fn check_handler_for_init(handler: &Handler) -> Result<(), String> {
+    let runtime = handler.program().unwrap_or(&handler.runtime_type);
+    let name = runtime.rsplit('/').next().unwrap_or_default();
+    match name.contains("runsc") || (handler.program().is_some() && !is_sandboxed(name)) {
+        true => Ok(()),
+        false => Err(format!(
+            "its runtime, {runtime}, is not runc, crun or gVisor"
+        )),
+    }
 }
 
 /// Where a runtime's `start` waits for the hook, kubelet never gets to a sidecar that is listed after the main container.

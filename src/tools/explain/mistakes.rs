@@ -11,7 +11,7 @@ use crate::model::pod::{
 };
 use crate::model::text;
 use crate::providers::{self, Keys};
-use crate::sidecars::{classify, start};
+use crate::sidecars::{classify, keep_alive, start};
 
 /// Where a key has an effect.
 #[derive(Clone, Copy, PartialEq)]
@@ -36,6 +36,7 @@ fn own_keys() -> Keys {
     let mut pod_annotations: Vec<_> = classify::KEYS.map(String::from).into();
     pod_annotations.push(GATE_TOLERATION.into());
     pod_annotations.extend(start::KEYS.map(String::from));
+    pod_annotations.extend(keep_alive::KEYS.map(String::from));
     pod_annotations.extend(classify::CONTAINER_KEYS.map(|key| format!("{key}.*")));
     Keys {
         pod_labels: vec![OPT_IN.into(), OWN_POD.into()],

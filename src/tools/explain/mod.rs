@@ -4,6 +4,7 @@ mod cores;
 mod findings;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
+mod keep_alive;
 pub(crate) mod manifests;
 mod mistakes;
 pub(crate) mod report;
@@ -199,6 +200,7 @@ impl<'a> Explainer<'a> {
             findings.warnings.extend(wait::warning_for_airflow(pod));
         }
 
+        let keep_alive = keep_alive::explain(pod, &roles, &config.sidecars, &mut findings.warnings);
         let never = decide::never(pod, &roles);
         Explained {
             kind: workload.kind.clone(),
@@ -207,6 +209,7 @@ impl<'a> Explainer<'a> {
             source: workload.source.clone(),
             service_account: pod.account_name().into(),
             start: wait.start,
+            keep_alive,
             stops_sidecars: never.is_none(),
             stops: if never.is_none() {
                 stops(pod, &roles)

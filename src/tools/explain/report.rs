@@ -32,6 +32,8 @@ pub(crate) struct Explained {
     pub warnings: Vec<String>,
     /// Set where the pod or the configuration asks for a wait for the sidecars.
     pub start: Option<Start>,
+    /// Set where the pod or the configuration asks for the sidecars to be kept alive.
+    pub keep_alive: Option<KeptAlive>,
     pub stops: Vec<Stop>,
     /// The providers whose webhooks have served it. It is judged as if they were gone.
     pub served_by: Vec<String>,
@@ -82,6 +84,13 @@ pub(crate) struct Start {
     pub timeout_seconds: Option<f64>,
     /// What makes each sidecar ready, by its name.
     pub ready_when: BTreeMap<String, String>,
+}
+
+#[derive(Default, Serialize)]
+pub(crate) struct KeptAlive {
+    pub reason: String,
+    /// What each sidecar that has the init gets, by its name.
+    pub sidecars: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Serialize)]
@@ -185,6 +194,12 @@ impl fmt::Display for Explained {
             writeln!(f, "  start: {}", start.reason)?;
             for (sidecar, criterion) in &start.ready_when {
                 writeln!(f, "    {sidecar} is ready when {criterion}")?;
+            }
+        }
+        if let Some(kept) = &self.keep_alive {
+            writeln!(f, "  kept alive: {}", kept.reason)?;
+            for (sidecar, what) in &kept.sidecars {
+                writeln!(f, "    {sidecar} {what}")?;
             }
         }
         writeln!(f, "  sidecars: {}", self.sidecars)?;

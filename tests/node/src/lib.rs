@@ -2,7 +2,9 @@
 //!
 //! - `shared`: tests that run side by side against one daemon, started by hand or installed by the chart.
 //! - `alone`: tests that start their own daemons and disturb the node, one at a time.
-//! - `services`: the same, for credentials, Vault's faults and other builds, on one containerd.
+//! - `services`: the same, for credentials and Vault's faults, on one containerd.
+//! - `other_builds`: the same, for the released program, one more provider, and a worker that tries to break out.
+//! - `keep_alive`: sidecars behind the init, beside native ones. It needs containerd 2.2 or later.
 //! - `churn`: hundreds of pods, which take a node to themselves.
 //! - `install`: node set-up and the chart's life, from a containerd with NRI off.
 //! - `guest`: the chart on a node with systemd and a security module. `cargo xtask vm-test` runs it.
@@ -10,6 +12,7 @@
 
 pub mod agent;
 pub mod holds;
+pub mod keep_alive;
 pub mod providers;
 pub mod restarts;
 pub mod sidecars;

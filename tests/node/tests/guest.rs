@@ -1,7 +1,7 @@
 //! The chart's life on a node with systemd, cgroup v2 and a security module. The tests run in the order of their names.
 
 use node_tests::sidecars::kinds;
-use node_tests::{holds, needs_identity, restricted, server, under_handler};
+use node_tests::{holds, keep_alive, needs_identity, restricted, server, under_handler};
 use serde_json::{Value, json};
 use testkit::api::{self, Namespace, Pod, text};
 use testkit::guest::{self, sh};
@@ -281,6 +281,35 @@ fn g_under_gvisor_files_are_served_and_only_safe_sidecars_are_stopped() {
     sh("systemctl daemon-reload");
     holds::under_a_sandboxed_runtime_the_main_is_refused(&team, "runsc");
     unknown.assert_undisturbed("side");
+}
+
+#[test]
+fn g_sidecars_are_kept_alive_when_confined_and_under_gvisor() {
+    if !node::containerd_changes_commands() || guest::has_selinux() {
+        return println!("not run: it needs containerd 2.2 or later, and gVisor");
+    }
+    guest::keep_pods_controllers_on();
+    let team = team("kept-alive");
+    // Under gVisor the tracer has to leave such a sidecar running.
+    let crashes_once = "test -e /dev/shm/crashed || { touch /dev/shm/crashed; exit 1; }; exec /sidecar --on exit:2";
+    let job = beside_main(confined(shell("side", crashes_once))).kept_alive();
+    let drained = keep_alive::draining(json!({})).kept_alive();
+    let sandboxed = [&job, &drained].map(|template| under_handler("runsc", template.clone()));
+    for (name, [job, drained]) in [("runc", [job, drained]), ("gvisor", sandboxed)] {
+        let pod = team.job(name, &job);
+        finish(&pod);
+        assert_eq!(team.outcome(name), "Complete");
+        pod.logs("side", "the sidecar has crashed");
+        let ended = pod.reaches("side", "terminated");
+        assert!(text(&ended["message"]).contains("exited with 2"), "{ended}");
+
+        let pod = team.pod(name, &drained);
+        keep_alive::until_running(&pod);
+        team.delete(&format!("pods/{name}"), None);
+        until_true("the pod to go", || pod.get().is_null());
+        let calls = sh(&format!("cat {}/{}/calls", keep_alive::OUTPUT, pod.uid));
+        assert_eq!(calls.matches("ok").count(), 5, "{name}: {calls}");
+    }
 }
 
 #[test]

@@ -8,11 +8,9 @@ use testkit::api::{Namespace, Pod, text};
 use testkit::pod::{Template, sidecar, with};
 use testkit::{daemon, node};
 
-use super::rounds::{self, TO_COMPLETE, stamp};
+use super::rounds::{self, TO_COMPLETE, TO_SIGNAL, stamp};
 use super::seconds;
 use super::statistics::{compare, interval, mean, median};
-
-const TO_SIGNAL: &str = "Main's exit to the signal";
 
 fn variants() -> [(&'static str, Template); 8] {
     let main = || sidecar("main", "--run 2000");

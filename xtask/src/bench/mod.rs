@@ -4,6 +4,7 @@ mod authorities;
 mod footprint;
 mod holds;
 mod jobs;
+mod keep_alive;
 mod laptop;
 mod memory;
 mod neighbours;
@@ -39,6 +40,7 @@ enum Part {
     StackMemory,
     SlowVault,
     Jobs,
+    KeepAlive,
     Holds,
     Starts,
     Variables,
@@ -114,6 +116,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             Part::StackMemory => stack::memory(&team, &daemon, &gate)?,
             Part::SlowVault => stack::slow_vault(&team, &daemon, samples)?,
             Part::Jobs => jobs::run(&team, samples)?,
+            Part::KeepAlive => keep_alive::run(&team, samples)?,
             Part::Holds => holds::run(&team, samples)?,
             Part::Starts => starts::one_by_one(&team, samples)?,
             Part::Variables => variables::run(&team, &daemon, samples)?,

@@ -18,6 +18,7 @@ const BATCH: usize = 140;
 /// The least seconds between two Jobs. With less, they queue up for two cores, and that noise hides a few percent.
 pub const GAP: f64 = 1.0;
 pub const TO_COMPLETE: &str = "Job to Complete";
+pub const TO_SIGNAL: &str = "Main's exit to the signal";
 
 pub type Variant = (&'static str, Template);
 /// The samples, by the variant and by what was measured.

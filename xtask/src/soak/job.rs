@@ -7,7 +7,7 @@ use node_tests::holds::{PORT, probed};
 use node_tests::providers::{self, with_variables};
 use serde_json::{Value, json};
 use testkit::api::{self, Namespace, Pod};
-use testkit::node::METADATA_ADDRESS;
+use testkit::node::{self, METADATA_ADDRESS};
 use testkit::pod::*;
 use testkit::{cloud, daemon, pause, until_true, vault};
 
@@ -15,6 +15,7 @@ use super::faults::{Fault, History};
 use super::outcome::{BEFORE_SIDECAR, NO_IDENTITY, Outcome, SIGNALLED};
 
 pub(super) const MAIN: &str = "main";
+pub(super) const SIDECARS: [&str; 2] = ["side", "istio-proxy"];
 const HUNG_AFTER: Duration = Duration::from_secs(400);
 const BEHAVIOURS: [&str; 7] = [
     "exit:0",
@@ -105,6 +106,10 @@ pub(super) fn template(rng: &mut Rng) -> Template {
         .bookend("stop-timeout", "3s")
         .bookend("vault-env", &features.secret_variable.to_string())
         .bookend("wait-for-sidecars", &features.wait.to_string());
+    // Under an older containerd, this has to change nothing.
+    if rng.bool() {
+        template = template.kept_alive();
+    }
     if features.secret_file {
         template = template.vault(&[vault::PASSWORD_FILE]);
     }
@@ -126,9 +131,18 @@ fn has_unfinished_stop(pod: &Value) -> bool {
     count("stopping") > count("stopped") + count("not stopped") + count("cannot stop it yet")
 }
 
+/// A sidecar's stop then depends on the daemon's life. One that kubelet restarts while no daemon runs gets no init.
+fn may_be_traced(pod: &Value) -> bool {
+    let is_kept_alive = pod["metadata"]["annotations"]["bookend.dev/keep-sidecars-alive"] == "true";
+    let was_restarted = |name| api::container_status(pod, name)["restartCount"].as_u64() > Some(0);
+    !is_kept_alive
+        || !node::containerd_changes_commands()
+        || SIDECARS.into_iter().any(was_restarted)
+}
+
 fn judge(pod: &Value, struck: &[Fault]) -> Outcome {
     let outcome = match Outcome::of(pod) {
-        Outcome::FailedBecauseOfSidecar if has_unfinished_stop(pod) => {
+        Outcome::FailedBecauseOfSidecar if has_unfinished_stop(pod) && may_be_traced(pod) => {
             Outcome::StopWasInFlightAtKill
         }
         other => other,

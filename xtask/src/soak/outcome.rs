@@ -4,7 +4,7 @@ use serde_json::Value;
 use testkit::api::{container_status, text};
 
 use super::faults::Fault;
-use super::job::MAIN;
+use super::job::{MAIN, SIDECARS};
 
 /// The main container's exit codes.
 pub(super) const NO_IDENTITY: i64 = 42;
@@ -63,7 +63,7 @@ impl Outcome {
 
     fn of_containers(pod: &Value) -> Self {
         let main = failures(pod, MAIN);
-        let sidecars = [failures(pod, "side"), failures(pod, "istio-proxy")].concat();
+        let sidecars = SIDECARS.map(|name| failures(pod, name)).concat();
         let has_lost_sidecar = sidecars.iter().any(is_by_runtime);
         for run in main.iter().filter(|run| !is_by_runtime(run)) {
             let was_not_started = text(&run["message"]).contains("Not started by Bookend");

@@ -4,8 +4,8 @@ use node_tests::{holds, team};
 use serde_json::{Value, json};
 use testkit::api::{self, Namespace, text};
 use testkit::peers::{self, Program, Provider, Webhook};
-use testkit::pod::with;
-use testkit::{image, must, node, pause, until};
+use testkit::pod::{shell, with};
+use testkit::{daemon, image, must, node, pause, until};
 
 use crate::start_bookend;
 
@@ -158,4 +158,47 @@ fn a_workflows_step_fails_before_its_sidecar_is_ready_unless_it_waits() {
     holds::assert_held_by_hook(&pod);
     holds::let_side_listen(&pod);
     assert_eq!(finished(&team, "waits")["phase"], "Succeeded");
+}
+
+#[test]
+fn a_workflows_step_survives_its_sidecars_crash_if_that_is_kept_alive() {
+    let team = team("argo-alive");
+    let _controller = start_controller(&team);
+    let _daemon = start_bookend();
+    let crashes_once = "test -e /tmp/crashed || { touch /tmp/crashed; exit 1; }; exec /sidecar --on exit:2 --listen 8080";
+    let patch =
+        json!({"containers": [shell("side", crashes_once)], "terminationGracePeriodSeconds": 5});
+    let script = "for try in 1 2 3 4 5 6 7 8 9; do wget -qO /tmp/word 127.0.0.1:8080 && exit 0; sleep 1; done; exit 1";
+    for (name, is_kept) in [("plain", "false"), ("kept", "true")] {
+        let step = json!({
+            "name": "call",
+            "outputs": {"parameters": [{"name": "word", "valueFrom": {"path": "/tmp/word", "default": ""}}]},
+            "container": {"image": image::BUSYBOX, "command": ["sh", "-c", script]},
+        });
+        let spec = json!({
+            "entrypoint": "call", "serviceAccountName": "app", "dnsPolicy": "Default",
+            "podSpecPatch": patch.to_string(),
+            "podMetadata": {"annotations": {"bookend.dev/keep-sidecars-alive": is_kept}},
+            "templates": [step],
+        });
+        let workflow = json!({"apiVersion": "argoproj.io/v1alpha1", "kind": "Workflow", "metadata": {"name": name}, "spec": spec});
+        api::send("POST", &workflows(&team), &workflow);
+    }
+    assert_eq!(finished(&team, "plain")["phase"], "Failed");
+    let kept = finished(&team, "kept");
+    let pod = team.labelled("workflows.argoproj.io/workflow=kept");
+    if !node::containerd_changes_commands() {
+        return assert_eq!(kept["phase"], "Failed");
+    }
+    assert_eq!(kept["phase"], "Succeeded");
+    assert_eq!(
+        kept["nodes"]["kept"]["outputs"]["parameters"][0]["value"],
+        "the app"
+    );
+    // Argo's own containers are main containers.
+    let wrapped = daemon::lines(&pod, "kept alive");
+    assert_eq!(
+        Vec::from_iter(wrapped.iter().map(|line| &line["container"])),
+        ["side"]
+    );
 }

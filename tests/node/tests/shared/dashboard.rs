@@ -10,12 +10,14 @@ use testkit::{command, daemon, node, root, tools, until_true, vault};
 
 const PROMETHEUS: &str = "127.0.0.1:9090";
 /// Nothing goes that wrong in this suite, and its daemon does not observe. Their metrics' names are still checked.
-const WITH_NO_DATA: [&str; 5] = [
+const WITH_NO_DATA: [&str; 7] = [
     "observed",
     "bare_containers",
     "stale_token",
     "sidecars_left",
     "held_containers",
+    "sidecar_restarts",
+    "sidecars_not_kept_alive",
 ];
 
 fn ask(path: &str) -> Value {

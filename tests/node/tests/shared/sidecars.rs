@@ -418,3 +418,30 @@ fn nothing_is_stopped_under_always_or_in_doubt() {
     );
     assert_eq!(misspelt.end(), "Succeeded");
 }
+
+/// The suite `keep-alive` has the rest, but needs a containerd that CI lacks.
+#[test]
+fn a_pod_is_kept_alive_or_is_told_that_containerd_is_too_old() {
+    let team = team("keep-alive");
+    let pod = job(
+        &team,
+        "job",
+        [sidecar("side", "--on exit:2")],
+        Template::kept_alive,
+    );
+    let want = match testkit::node::containerd_changes_commands() {
+        true => "side is kept alive",
+        false => "cannot change a container's command, which takes 2.2 or later",
+    };
+    until_true("status to say which", || {
+        text(&daemon::status_of(&pod)["keepAlive"]).ends_with(want)
+    });
+    let is_kept = want.ends_with("kept alive");
+    let count = |message| daemon::lines(&pod, message).len();
+    let told = [count("kept alive"), count("not kept alive")];
+    assert_eq!(told, [usize::from(is_kept), usize::from(!is_kept)]);
+    let without = daemon::metric("bookend_sidecars_not_kept_alive_total", "\"keep-alive\"");
+    assert_eq!(without, f64::from(!is_kept));
+    finish(&pod, "side");
+    assert_eq!(team.outcome("job"), "Complete");
+}
