@@ -164,11 +164,11 @@ fn a_command_that_is_not_found_fails_as_under_the_runtime() {
 
 #[test]
 fn the_program_has_its_arguments_its_environment_and_nothing_of_the_inits() {
-    let script = r#"echo "$GIVEN,$0,$1,$2"; echo /proc/self/fd/*"#;
+    let script = r#"echo "$GIVEN,$0,$1,$2"; for pid in 1 $$; do ls -l /proc/$pid/fd | grep -c 'reports$\|signalfd'; done"#;
     let mut shell = Container::start("--grace-period=30s", &["sh", "-c", script, "--", "", "-h"]);
     shell.expect("a value,--,,-h");
-    // The last is the folder that is being listed.
-    shell.expect("/proc/self/fd/0 /proc/self/fd/1 /proc/self/fd/2 /proc/self/fd/3");
+    shell.expect("2");
+    shell.expect("0");
 
     let command = ["grep", "SigBlk", "/proc/self/status"];
     Container::start("--grace-period=30s", &command).expect("SigBlk:\t0000000000000000");

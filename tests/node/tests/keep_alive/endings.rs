@@ -88,11 +88,13 @@ fn at_a_jobs_deadline() {
 fn at_an_eviction_by_kubelet() {
     let _alone = Alone::begin();
     let team = Namespace::new("pressure");
-    let pods = beside_native(&team, &draining(json!({})));
+    // Under pressure, a kubelet that starts kills a pod with no request at once.
+    let request = json!({"resources": {"requests": {"cpu": "10m"}}});
+    let pods = beside_native(&team, &draining(request));
     let kubelet = Service("kubelet");
     kubelet.stop();
     kubelet.start(
-        "--eviction-soft=pid.available<99.999% --eviction-soft-grace-period=pid.available=0s \
+        "--eviction-soft=memory.available<99.999% --eviction-soft-grace-period=memory.available=1s \
          --eviction-max-pod-grace-period=600",
     );
     pods.iter().for_each(until_over);

@@ -1,9 +1,11 @@
 //! The init when its daemon dies, is replaced, or is an earlier release's.
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use node_tests::keep_alive::*;
 use node_tests::tell;
 use serde_json::json;
-use testkit::api::{Namespace, text};
+use testkit::api::{Namespace, Pod, text};
 use testkit::daemon::{self, Daemon};
 use testkit::pod::*;
 use testkit::{must, node, status_field, until_true};
@@ -39,43 +41,59 @@ fn a_kill_of_the_daemon_during_a_stop_does_not_cost_the_code() {
     }
 }
 
+/// A pod whose main container drains until this is dropped.
+struct Draining {
+    pod: Pod,
+    main: Pid,
+}
+
+impl Draining {
+    fn start(team: &Namespace, name: &str) -> Self {
+        let template = with_output([sidecar("main", "--on carry-on"), sidecar("side", "")]);
+        let pod = team.pod(name, &template.kept_alive());
+        pod.logs("main", "ready");
+        pod.logs("side", "ready");
+        let main = Pid::from_raw(pod.pid("main"));
+        Self { pod, main }
+    }
+}
+
+impl Drop for Draining {
+    fn drop(&mut self) {
+        let _ = kill(self.main, Signal::SIGKILL);
+    }
+}
+
 #[test]
 fn with_the_daemon_dead_the_signal_is_still_passed_on() {
     let mut alone = Alone::begin();
     let team = Namespace::new("dead");
-    let template =
-        with_output([sidecar("main", "--on carry-on"), sidecar("side", "")]).kept_alive();
-    let [before, after] = ["before", "after"].map(|name| team.pod(name, &template));
-    for pod in [&before, &after] {
-        pod.logs("main", "ready");
-        pod.logs("side", "ready");
-    }
+    let [before, after] = ["before", "after"].map(|name| Draining::start(&team, name));
     team.delete("pods/before", None);
-    daemon::logged(&before, "holding the stop signal");
+    daemon::logged(&before.pod, "holding the stop signal");
     alone.kill_daemon();
     team.delete("pods/after", None);
-    before.logs("side", "SIGTERM");
-    after.logs("side", "SIGTERM");
+    before.pod.logs("side", "SIGTERM");
+    after.pod.logs("side", "SIGTERM");
 }
 
 #[test]
 fn the_next_daemon_takes_a_hold_over() {
     let mut alone = Alone::begin();
     let team = Namespace::new("next");
-    let template = with_output([sidecar("main", "--on carry-on"), sidecar("side", "")]);
-    let pod = team.pod("pod", &template.kept_alive());
-    pod.logs("main", "ready");
-    pod.logs("side", "ready");
+    let draining = Draining::start(&team, "pod");
+    let pod = &draining.pod;
     team.delete("pods", None);
-    daemon::logged(&pod, "holding the stop signal");
+    daemon::logged(pod, "holding the stop signal");
     alone.kill_daemon();
-    alone.start_daemon();
+    // It cannot register with NRI before the pod has stopped.
+    let _next = Daemon::spawn(json!({}), "bookend run");
     // Longer than the leave that the first daemon gave.
     testkit::pause(12.0);
     pod.assert_undisturbed("side");
-    assert!(text(&daemon::status_of(&pod)["keepAlive"]).ends_with("main is still running"));
-    must(&format!("kill -KILL {}", pod.pid("main")));
-    until_over(&pod);
+    assert!(text(&daemon::status_of(pod)["keepAlive"]).ends_with("main is still running"));
+    kill(draining.main, Signal::SIGKILL).unwrap();
+    until_over(pod);
 }
 
 #[test]

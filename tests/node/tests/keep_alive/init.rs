@@ -81,7 +81,8 @@ fn the_program_finds_all_as_it_would_without_the_init() {
     let script = r#"
         env | grep -v ^HOSTNAME= | sort; pwd; id; umask; tty
         grep -E '^(Cap|SigBlk|SigIgn|Seccomp|NoNewPrivs)' /proc/self/status
-        set -- $(cat /proc/$$/stat); test "$5 $8" = "$$ $$"
+        read -r pid _ _ _ group _ _ in_front _ </proc/self/stat
+        test "$group $in_front" = "$pid $pid"
         echo ready; exec sleep 1000"#;
     let more = json!({"tty": true, "stdin": true, "workingDir": "/tmp", "env": [{"name": "A", "value": "b c"}]});
     let template = job(with(restricted(shell("side", script)), more));

@@ -51,14 +51,10 @@ impl Alone {
     fn kill_daemon(&mut self) {
         *self.0 = None;
     }
-
-    fn start_daemon(&mut self) -> &Daemon {
-        self.0.get_or_insert_with(start)
-    }
 }
 
 impl Drop for Alone {
     fn drop(&mut self) {
-        self.start_daemon();
+        self.0.get_or_insert_with(start);
     }
 }
