@@ -46,6 +46,7 @@ pub mod fuzzing {
 
     pub fn references(value: &str) {
         crate::providers::vault_env::reference::check_properties(value);
+        crate::providers::secrets::reference::check_properties(value);
     }
 }
 

@@ -190,8 +190,8 @@ fn explain_exits_1_when_a_pod_would_be_refused() {
         ),
         (
             "eks.amazonaws.com/skip-containers: istio-proxy",
-            "azure.workload.identity/use-identity-binding: 'true'",
-            "identity bindings are a preview",
+            "bookend.dev/secret-file.db: '@Microsoft.KeyVault(VaultName=shop)'",
+            "the whole value has to be",
         ),
     ] {
         let (code, report) = explain(&JOB.replace(from, to));

@@ -13,8 +13,13 @@ config:
   # enforceNamespaces: [team-a]
   azure:
     enabled: true
+    # Key Vault; see docs/cloud-secrets.md.
+    # secrets: {enabled: true}
+    # identityBinding: {sniName: ""}
   aws:
     enabled: true
+    # Secrets Manager and Parameter Store; see docs/cloud-secrets.md.
+    # secrets: {enabled: true}
   vault:
     address: ""
     # Lets every node read these namespaces' Secrets or ConfigMaps, for pods that cannot list theirs under `volumes`.
@@ -38,7 +43,7 @@ checkConfig: true
 # Grants the capabilities for Azure's metadata endpoint. Without them, pods that ask for it are refused.
 metadataEndpoint: true
 
-# PEM certificates, which appear as /etc/bookend/ca.crt, for config.vault.caFile or config.azure.caFile.
+# PEM certificates, which appear as /etc/bookend/ca.crt, for any caFile in config.
 # With a private authority for Vault, also set config.vault.trustOnlyCaFile.
 caBundle: ""
 # A Secret of type kubernetes.io/tls, which appears in /etc/bookend-tls, for config.vault.clientCertFile and clientKeyFile.
@@ -81,6 +86,8 @@ nodeSetup:
 
 rbac:
   create: true
+  # With config.aws.enabled, nodes may also ask for EKS Pod Identity's tokens. Without the right, a pod that opts in waits.
+  podIdentity: true
   # Audiences besides the configured ones, such as those in ServiceAccounts' eks.amazonaws.com/audience.
   extraAudiences: []
   # Limits the audience rule to ServiceAccounts of these names, in any namespace.
@@ -110,7 +117,7 @@ resources:
     cpu: 100m
     memory: 32Mi
 
-# Such as HTTPS_PROXY, for Entra. It holds for the API server too, unless NO_PROXY names that.
+# Such as HTTPS_PROXY, for the clouds. It holds for the API server too, unless NO_PROXY names that.
 # The kubelet's exec plugin gets HOME, AWS_* and the proxy variables from here.
 env: []
 nodeSelector: {}

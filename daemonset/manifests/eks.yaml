@@ -49,7 +49,7 @@ metadata:
 rules:
   - apiGroups: [""]
     verbs: [request-serviceaccounts-token-audience]
-    resources: ["sts.amazonaws.com"]
+    resources: ["sts.amazonaws.com","pods.eks.amazonaws.com"]
 ---
 # Source: bookend/templates/rbac.yaml
 # Before Kubernetes 1.34, a node cannot read its pods' ServiceAccounts.

@@ -48,7 +48,7 @@ metadata:
 rules:
   - apiGroups: [""]
     verbs: [request-serviceaccounts-token-audience]
-    resources: ["api://AzureADTokenExchange","sts.amazonaws.com"]
+    resources: ["api://AzureADTokenExchange","sts.amazonaws.com","pods.eks.amazonaws.com"]
 ---
 # Source: bookend/templates/rbac.yaml
 # Before Kubernetes 1.34, a node cannot read its pods' ServiceAccounts.

@@ -5,6 +5,7 @@
 
 pub(crate) mod given;
 pub(crate) mod hold;
+pub(crate) mod one_try;
 pub(crate) mod policy;
 mod policy_v1;
 pub(crate) mod preparation;
@@ -21,7 +22,7 @@ use crate::model::config::Mode;
 use crate::model::pod::Pod;
 use crate::model::time::Moment;
 use crate::providers::plan::Injection;
-use crate::providers::questions::Question;
+use crate::providers::questions::Questions;
 
 /// How long a pod outside the `failClosed` namespaces waits for a ServiceAccount that is slow to be read.
 const ACCOUNT_WAIT: Duration = Duration::from_secs(10);
@@ -44,7 +45,9 @@ pub(crate) struct Request<'a> {
     pub hold: Hold,
     pub wrap: Wrap,
     /// What a keeper has to know of this start. The gate has no keepers, and leaves it out.
-    pub question: Option<&'a Question>,
+    pub questions: Option<&'a Questions>,
+    /// Kubelet would not try this restart again, and there is no time left to wait for the keepers.
+    pub is_last_chance: bool,
 }
 
 /// What is known of one provider for this pod.
@@ -71,6 +74,8 @@ pub(crate) struct Admission<'a> {
     pub passed_over: Vec<Skipped<'a>>,
     /// The providers that it starts without, because its ServiceAccount has not been read.
     pub unchecked: Vec<Skipped<'a>>,
+    /// The providers among `injections` that give it its last run's values.
+    pub outdated: Vec<&'a str>,
     /// How its program is kept from running before the sidecars are ready.
     pub hold: Hold,
     /// Whether it gets the init that keeps a sidecar alive.
@@ -156,6 +161,15 @@ pub(crate) fn admit<'a>(request: &Request<'a>, providers: &[ProviderState<'a>]) 
                     &mut admission.injections
                 };
                 list.push(Injected {
+                    provider,
+                    injection,
+                    reason,
+                });
+                continue;
+            }
+            Step::Repeat { injection, reason } => {
+                admission.outdated.push(provider);
+                admission.injections.push(Injected {
                     provider,
                     injection,
                     reason,

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
+use super::one_try::LastValues;
 use super::policy::Need;
 use super::{Cause, Request};
 use crate::model::config::Mode;
 use crate::model::time::Moment;
 use crate::providers::keep::Progress;
 use crate::providers::plan::{AtStart, Grant, Injection, Plan};
-use crate::providers::questions::{Answer, Notice, Notices, Question};
+use crate::providers::questions::{Answer, Notice, Notices, Question, Questions};
 
 /// What the plan has for a container whose keeper answers for each start is only for show.
 static NO_INJECTION: LazyLock<Injection> = LazyLock::new(Injection::default);
@@ -41,6 +42,7 @@ pub(crate) struct Keeping {
     notices: Arc<Notices>,
     /// The keeper's latest answer for each container that has yet to take one.
     answers: BTreeMap<String, Answer>,
+    last_values: LastValues,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,6 +63,11 @@ struct Endpoint {
 pub(super) enum Step<'a> {
     Nothing(&'a str),
     Inject {
+        injection: &'a Injection,
+        reason: &'a str,
+    },
+    /// The same, with the last run's values.
+    Repeat {
         injection: &'a Injection,
         reason: &'a str,
     },
@@ -115,6 +122,7 @@ impl Preparation {
             trouble: None,
             notices: notices.clone(),
             answers: BTreeMap::new(),
+            last_values: LastValues::default(),
         });
         notices
     }
@@ -195,9 +203,17 @@ impl Preparation {
             let why = grant.passed_over.get(request.container);
             return Step::Nothing(why.map_or("it is not in the pod's plan", String::as_str));
         };
-        let can_start = match (keeping, request.question) {
-            (Some(keeping), Some(question)) if injection.at_start.is_some() => {
-                return keeping.step_by_answer(grant, question, request.now);
+        let can_start = match (keeping, request.questions) {
+            (Some(keeping), Some(questions)) if injection.at_start.is_some() => {
+                let question = questions.of(grant.syntax);
+                let step = keeping.step_by_answer(grant, question, request.now);
+                return match (&step, keeping.last_values.of(question)) {
+                    (Step::Wait(..), Some(injection)) if request.is_last_chance => Step::Repeat {
+                        injection,
+                        reason: &grant.reason,
+                    },
+                    _ => step,
+                };
             }
             (Some(keeping), _) => keeping.files.will_do_for(injection, request.now),
             (None, _) => request.mode == Mode::Observe,
@@ -317,18 +333,31 @@ impl Keeping {
     }
 
     /// Passes the question on to the keeper, unless it has been answered.
-    pub(crate) fn ask(&self, question: &Question, now: Moment) {
+    pub(crate) fn ask(&self, questions: &Questions, now: Moment) {
+        let Some(grant) = self.plan.grant() else {
+            return;
+        };
+        let question = questions.of(grant.syntax);
         if self.has_to_ask(question, now) {
             self.notices.tell(Notice::Asked(question.clone()));
         }
     }
 
-    /// The container has been given its answer, which serves no other start.
-    pub(crate) fn note_creation(&mut self, container: &str) {
-        if self.at_start(container).is_some() {
-            self.set_answer(container, None);
-            self.notices.tell(Notice::Created(container.into()));
+    pub(crate) fn has_last_values(&self, questions: &Questions) -> bool {
+        let question = self.plan.grant().map(|grant| questions.of(grant.syntax));
+        question.is_some_and(|question| self.last_values.of(question).is_some())
+    }
+
+    /// The container has been given its answer, which serves no other start unless that has only one try.
+    pub(crate) fn note_creation(&mut self, container: &str, may_have_one_try: bool) {
+        if self.at_start(container).is_none() {
+            return;
         }
+        let answer = self.answers.remove(container);
+        if let Some(answer) = answer.filter(|answer| may_have_one_try && answer.result.is_ok()) {
+            self.last_values.keep(container, answer);
+        }
+        self.notices.tell(Notice::Created(container.into()));
     }
 
     pub(crate) fn set_answer(&mut self, container: &str, answer: Option<Answer>) {

@@ -1,7 +1,10 @@
 use super::*;
+use crate::model::limits::KEPT_VARIABLE_BYTES;
+use crate::model::pod::Syntax;
 use crate::model::pod::tests::from_yaml;
 use crate::providers::keep::Progress;
-use crate::providers::plan::{Grant, Plan};
+use crate::providers::plan::{AtStart, Grant, Plan};
+use crate::providers::questions::Answer;
 
 /// For the containers `app` and `init`, of which the second needs only the mounts.
 fn grant() -> Plan {
@@ -220,4 +223,86 @@ fn a_refusal_that_was_only_observed_owes_nothing() {
     let refused = |mode| Preparation::provisional(Plan::Refuse("no".into()).into(), mode);
     assert!(refused(Mode::Enforce).owes("app"));
     assert!(!refused(Mode::Observe).owes("app"));
+}
+
+/// The questions of a start of `app`, which has this reference.
+fn start_with(reference: &str, restart_count: u32) -> Questions {
+    Questions::about(
+        "app",
+        restart_count,
+        [("A".into(), reference.into())].into_iter(),
+    )
+}
+
+fn answer(preparation: &mut Preparation, start: &Questions, result: Result<&str, &str>) {
+    let injection = |value: &str| Injection {
+        env: vec![("A".into(), value.into())],
+        ..Injection::default()
+    };
+    let answer = Answer {
+        question: start.of(Syntax::Vault).id(),
+        until: Moment::NEVER,
+        result: result.map(injection).map_err(String::from),
+    };
+    preparation
+        .keeping_mut()
+        .unwrap()
+        .set_answer("app", Some(answer));
+}
+
+/// `app` has been created with this value.
+fn after_first_run(value: &str) -> Preparation {
+    let injection = Injection {
+        at_start: Some(AtStart::WithReferences),
+        ..Injection::default()
+    };
+    let grant = Grant {
+        containers: [("app".into(), injection)].into(),
+        ..Grant::default()
+    };
+    let mut preparation = Preparation::default();
+    preparation.make_final(Plan::Grant(grant.into()).into(), false);
+    answer(&mut preparation, &start_with("vault:a#k", 0), Ok(value));
+    preparation
+        .keeping_mut()
+        .unwrap()
+        .note_creation("app", true);
+    preparation
+}
+
+#[test]
+fn only_a_last_chance_gets_the_last_runs_values_and_only_while_there_are_no_new_ones() {
+    let too_large = "x".repeat(KEPT_VARIABLE_BYTES);
+    for (first, reference, new, is_last_chance, want) in [
+        ("old", "vault:a#k", None, true, Some("old")),
+        ("old", "vault:a#k", Some(Err("sealed")), true, Some("old")),
+        ("old", "vault:a#k", Some(Ok("new")), true, Some("new")),
+        ("old", "vault:a#k", None, false, None),
+        ("old", "vault:other#k", None, true, None),
+        (&too_large, "vault:a#k", None, true, None),
+    ] {
+        let mut preparation = after_first_run(first);
+        let restart = start_with(reference, 1);
+        if let Some(new) = new {
+            answer(&mut preparation, &restart, new);
+        }
+        let request = Request {
+            questions: Some(&restart),
+            is_last_chance,
+            ..request("app")
+        };
+        let state = ProviderState {
+            name: "p",
+            need: Need::Asked,
+            preparation: &preparation,
+        };
+        let found = match admit(&request, &[state]) {
+            Verdict::Start(start) => {
+                assert_eq!(start.outdated.is_empty(), want == Some("new"));
+                Some(start.injections[0].injection.env[0].1.as_str())
+            }
+            Verdict::Refuse(_) => None,
+        };
+        assert_eq!(found, want, "{reference} {new:?} {is_last_chance}");
+    }
 }

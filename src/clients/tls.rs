@@ -108,6 +108,16 @@ fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
     Ok(found)
 }
 
+/// The operator's file may also hold a private key, which no pod may see.
+pub(crate) fn only_certificates(pem: &str) -> String {
+    const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+    const END: &str = "-----END CERTIFICATE-----";
+    let blocks = pem.split(BEGIN).skip(1);
+    let bodies = blocks.filter_map(|block| Some(block.split_once(END)?.0));
+    let whole = bodies.filter(|body| !body.contains('-'));
+    whole.map(|body| format!("{BEGIN}{body}{END}\n")).collect()
+}
+
 /// A client that follows no redirect, so that it talks only to the address that it was given.
 pub fn client(config: ClientConfig) -> reqwest::ClientBuilder {
     reqwest::Client::builder()
@@ -326,5 +336,12 @@ mod tests {
             NOON_THAT_DAY + 86_400
         ));
         assert!(!verify(Trust::Public(None), "vault.test", NOON_THAT_DAY));
+    }
+
+    #[test]
+    fn a_key_in_the_authoritys_file_stays_behind() {
+        let block = |kind| format!("-----BEGIN {kind}-----\nQUJD\n-----END {kind}-----\n");
+        let pem = ["CERTIFICATE", "PRIVATE KEY", "CERTIFICATE"].map(block);
+        assert_eq!(only_certificates(&pem.concat()), pem[0].repeat(2));
     }
 }

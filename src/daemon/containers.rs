@@ -8,7 +8,7 @@ use crate::admission::given::Given;
 use crate::admission::hold::HoldAttempts;
 use crate::clients::nri::{Container, Sandbox};
 use crate::model::limits::REFUSED_BYTES;
-use crate::model::pod::is_reference;
+use crate::model::pod::Syntax;
 use crate::model::time::Moment;
 
 #[derive(Default)]
@@ -37,11 +37,11 @@ pub(super) struct RefusedTry {
 }
 
 impl RefusedTry {
-    /// Of the container's variables, admission needs only the references.
+    /// Of the container's variables, admission needs only the references and their settings.
     fn new(sandbox: &Sandbox, container: &Container) -> Self {
         let references = container
             .variables()
-            .filter(|(_, value)| is_reference(value))
+            .filter(|(name, value)| Syntax::ALL.iter().any(|syntax| syntax.needs(name, value)))
             .map(|(name, value)| format!("{name}={value}").into_bytes());
         Self {
             sandbox: sandbox.clone(),

@@ -6,14 +6,16 @@ use super::pods::{Entry, PodState};
 use super::tasks::Tasks;
 use crate::admission::given::Given;
 use crate::admission::hold::{Hold, HoldAttempts, Subject, WaitState};
+use crate::admission::one_try::has_one_try;
 use crate::admission::policy::{Need, Policy, restart_count};
 use crate::admission::preparation::Preparation;
 use crate::admission::wrap::{Candidate, Wrap};
 use crate::admission::{Cause, ProviderState, Request, Verdict, admit, first_in_line, size};
 use crate::clients::nri::{Adjustment, Container, Sandbox};
 use crate::model::config::Mode;
+use crate::model::runs::State;
 use crate::model::time::Moment;
-use crate::providers::questions::Question;
+use crate::providers::questions::Questions;
 
 /// What admission needs besides the pod's state.
 pub(super) struct Creation<'a> {
@@ -29,13 +31,14 @@ pub(super) struct Creation<'a> {
     pub outage: Option<String>,
     /// Stands in for a provider whose task has not begun.
     pub not_begun: Preparation,
-    pub question: Question,
+    pub questions: Questions,
+    pub is_last_chance: bool,
     /// `nri.maxContainerSize`.
     pub size_limit: Option<usize>,
 }
 
-fn question_about(container: &Container) -> Question {
-    Question::about(
+fn questions_about(container: &Container) -> Questions {
+    Questions::about(
         &container.name,
         restart_count(container),
         container.variables(),
@@ -121,7 +124,8 @@ impl<'a> Creation<'a> {
             needs,
             outage: None,
             not_begun: Preparation::default(),
-            question: question_about(container),
+            questions: questions_about(container),
+            is_last_chance: false,
             size_limit: size::limit_for(pod, config.nri.max_container_size),
         }
     }
@@ -146,7 +150,8 @@ impl Creation<'_> {
             behind: self.behind(state).filter(|_| self.is_first_start()),
             hold: self.hold(state),
             wrap: self.wrap(state),
-            question: Some(&self.question),
+            questions: Some(&self.questions),
+            is_last_chance: self.is_last_chance,
         };
         let providers = self.needs.iter().map(|(name, need)| ProviderState {
             name,
@@ -159,8 +164,20 @@ impl Creation<'_> {
     pub(super) fn ask_keepers(&self) {
         let state = self.entry.state.borrow();
         for keeping in state.preparations.values().filter_map(Preparation::keeping) {
-            keeping.ask(&self.question, Moment::now());
+            keeping.ask(&self.questions, Moment::now());
         }
+    }
+
+    pub(super) fn has_last_values(&self) -> bool {
+        let state = self.entry.state.borrow();
+        let mut keepings = state.preparations.values().filter_map(Preparation::keeping);
+        !self.is_first_start() && keepings.any(|keeping| keeping.has_last_values(&self.questions))
+    }
+
+    /// Whether kubelet would try only once to restart it, after a run that has ended like this.
+    pub(super) fn has_one_try(&self, last_run: State) -> bool {
+        let pod = self.entry.pod();
+        pod.is_some_and(|pod| has_one_try(&pod, &self.container.name, last_run))
     }
 
     /// A main that waits for the sidecars is ahead only of other mains. A sidecar behind it would never start.
@@ -220,7 +237,7 @@ impl Creation<'_> {
                 }
                 let preparations = state.preparations.values_mut();
                 for keeping in preparations.filter_map(Preparation::keeping_mut) {
-                    keeping.note_creation(name);
+                    keeping.note_creation(name, self.has_one_try(State::Unknown));
                 }
             }
             Err(why) => {

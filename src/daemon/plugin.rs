@@ -20,6 +20,7 @@ use crate::admission::{Admission, Verdict, policy};
 use crate::clients::nri::split::NodeState;
 use crate::clients::nri::{self, Adjustment, Container, Event, Sandbox};
 use crate::model::bucket::{Bucket, Rate};
+use crate::model::runs::State;
 use crate::model::sandbox::Network;
 
 /// Seconds that CreateContainer may wait for work in flight, over the whole node. It holds NRI's lock meanwhile.
@@ -67,13 +68,15 @@ impl Handler {
 
     /// Waits a little for work in flight, and never for something that is failing already.
     /// Says whether there was nothing to wait for.
-    async fn wait_for_work(&self, creation: &Creation<'_>, timeout: Duration) -> bool {
+    async fn wait_for_work(&self, creation: &mut Creation<'_>, timeout: Duration) -> bool {
         let began = Instant::now();
         let allowed = Duration::from_secs_f64(self.wait_budget.lock().level());
         let deadline = began + allowed.min(timeout / 4);
         // A successor that is called in the instant of a handover is about to have the pod's state.
         let _ = timeout_at(deadline, self.tasks.role.until_not_standby()).await;
         creation.ask_keepers();
+        let has_one_try = creation.has_last_values()
+            && creation.has_one_try(self.last_run(creation, deadline).await);
         let is_decided = |state: &PodState| !creation.verdict(state).is_worth_waiting();
         let was_prepared = is_decided(&creation.entry.state.borrow());
         if !was_prepared && self.tasks.role.phase() == Phase::Active {
@@ -84,7 +87,17 @@ impl Handler {
             .await;
         }
         self.wait_budget.lock().spend(began.elapsed().as_secs_f64());
+        creation.is_last_chance = has_one_try;
         was_prepared
+    }
+
+    /// How the container's last run has ended, if the runtime says so in time.
+    async fn last_run(&self, creation: &Creation<'_>, deadline: Instant) -> State {
+        let observed =
+            timeout_at(deadline, self.tasks.services.cri.observe(&creation.pod.uid)).await;
+        let runs = observed.ok().and_then(Result::ok).unwrap_or_default().runs;
+        runs.get(&creation.container.name)
+            .map_or(State::Unknown, |run| run.state)
     }
 
     fn decide(&self, creation: &Creation<'_>) -> Outcome {
@@ -213,7 +226,7 @@ impl nri::Plugin for Handler {
         if entry.pod().is_none() {
             creation.outage = self.health.api_server().err();
         }
-        let was_prepared = self.wait_for_work(&creation, timeout).await;
+        let was_prepared = self.wait_for_work(&mut creation, timeout).await;
         let outcome = self.decide(&creation);
         entry
             .state

@@ -54,6 +54,10 @@ pub(super) fn record(verdict: &Verdict<'_>, sandbox: &Sandbox, container: &str, 
         tracing::info!(pod, container, %provider, reason, "injected");
         metrics.injected(namespace, provider);
     }
+    for provider in &admission.outdated {
+        let reason = "no new values have come, and kubelet would not try this restart again";
+        tracing::warn!(pod, container, %provider, reason, "giving it its last run's values");
+    }
     match &admission.hold {
         Hold::ByHook { reason, .. } => tracing::info!(pod, container, reason, "held"),
         Hold::Observed(reason) => {

@@ -85,6 +85,19 @@ pub(crate) const VAULT_CALL_TIME: Duration = Duration::from_secs(300);
 /// The shortest time between two reads of one secret.
 pub const VAULT_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The clouds' secrets in one pod's files, and again in one container's variables.
+pub(crate) const CLOUD_SECRETS: usize = 128;
+/// Bytes in one of them. No cloud stores more.
+pub(crate) const CLOUD_SECRET_BYTES: usize = 64 << 10;
+/// Key vaults and regional services that one pod calls. Each is a name to look up.
+pub(crate) const CLOUD_HOSTS: usize = 16;
+/// One provider's calls for one pod that are on their way.
+pub(crate) const CLOUD_CALLS_AT_ONCE: usize = 8;
+/// Look-ups of the clouds' names that are on their way, for the whole node.
+pub(crate) const CLOUD_LOOK_UPS: usize = 32;
+/// The shortest `secret-refresh`.
+pub(crate) const CLOUD_REFRESH: Duration = Duration::from_secs(10);
+
 /// Open connections to one pod's metadata endpoint. This limit and the next five hold for its Vault listener too.
 pub const METADATA_CONNECTIONS: usize = 64;
 /// Bytes in a request's line and headers.
@@ -127,7 +140,7 @@ pub(crate) const RENDERING: Budget<Rate> = Budget {
     pod: RENDER_SHARE,
     node: rate(2.0, 60.0),
 };
-/// Calls to the API server for a pod's Vault logins, files and templates.
+/// Calls to the API server for a pod's logins, files and templates.
 pub(crate) const API_CALLS: Budget<Rate> = Budget {
     assured: rate(0.2, 20.0),
     pod: rate(4.0, 100.0),
@@ -135,6 +148,12 @@ pub(crate) const API_CALLS: Budget<Rate> = Budget {
 };
 /// Each time this many bytes in a Secret or a ConfigMap count as one more call.
 pub(crate) const API_CALL_BYTES: usize = 128 << 10;
+/// Calls to the clouds, for secrets and for the credentials that read them.
+pub(crate) const CLOUD_CALLS: Budget<Rate> = Budget {
+    assured: rate(0.4, 20.0),
+    pod: rate(4.0, 300.0),
+    node: rate(100.0, 1000.0),
+};
 /// Signals and commands that follow the changes of files.
 pub(crate) const COMMANDS: Budget<Rate> = Budget {
     assured: rate(0.04, 5.0),
@@ -167,7 +186,7 @@ pub(crate) const SECRET_BYTES: Budget<usize> = Budget {
     pod: 3 * VAULT_BYTES,
     node: 128 << 20,
 };
-/// Bytes in a pod's Vault files. They are in memory, which counts as the daemon's.
+/// Bytes in a pod's secret files. They are in memory, which counts as the daemon's.
 pub(crate) const FILE_BYTES: Budget<usize> = Budget {
     assured: 256 << 10,
     pod: VAULT_VOLUME_BYTES,
@@ -206,7 +225,7 @@ pub(crate) const TOKEN_SECONDS: std::ops::RangeInclusive<u64> = 600..=1 << 32;
 pub(crate) const SMALL_FILE_BYTES: usize = 16 << 10;
 /// Bytes that Linux passes to a program for one variable, with its name, its `=` and its end.
 pub(crate) const VARIABLE_BYTES: usize = 128 << 10;
-/// Bytes in all of the variables that one container gets from Vault. Admission holds the whole container to the same size,
+/// Bytes in all of the variables that one container gets from one provider. Admission holds the whole container to the same size,
 /// so it may refuse a little less.
 pub(crate) const ENVIRONMENT_BYTES: usize = SAFE_CONTAINER_BYTES;
 /// References in one container's variables.

@@ -1,5 +1,6 @@
 //! Reads annotation values as their authors meant them.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 /// Splits a list of names. Commas, semicolons and white space all separate, and quotes are dropped: none of them can
@@ -36,6 +37,12 @@ pub fn duration(text: &str) -> Result<Duration, String> {
             quote(text)
         )),
     }
+}
+
+/// Whether it has so many characters, each an ASCII letter, a digit or one of `others`.
+pub(crate) fn is_made_of(text: &str, length: RangeInclusive<usize>, others: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || others.contains(c);
+    length.contains(&text.len()) && text.chars().all(is_allowed)
 }
 
 /// Matches `text` against a pattern in which `*` stands for any run of characters.

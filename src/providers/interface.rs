@@ -112,11 +112,6 @@ pub(crate) trait Explainer {
         Review::default()
     }
 
-    /// Why a pod that gets nothing from Bookend needs this provider's webhook all the same.
-    fn needs_webhook(&self, _pod: &Pod) -> Option<String> {
-        None
-    }
-
     /// What a pod that its webhook serves has to add, to ask Bookend for the same. See `Change::lines`.
     fn lines_to_ask(&self, _pod: &Pod) -> Option<String> {
         None
@@ -175,8 +170,8 @@ pub(crate) struct Description {
     pub files: Vec<String>,
     /// An address that the keeper answers at, inside the pod.
     pub endpoint: Option<String>,
-    /// The audience of a token that the keeper uses itself, and that the pod never sees.
-    pub login_audience: Option<String>,
+    /// The audiences of tokens that the keeper uses itself, and that the pod never sees.
+    pub login_audiences: Vec<String>,
 }
 
 /// Something to add to a manifest, or to take out of it.

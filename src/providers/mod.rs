@@ -20,9 +20,10 @@ pub(crate) mod mistake;
 #[cfg(node)]
 mod names;
 pub(crate) mod plan;
-#[cfg(node)]
 pub(crate) mod questions;
+mod references;
 mod removed;
+pub(crate) mod secrets;
 #[cfg(node)]
 mod services;
 pub(crate) mod token;
@@ -61,6 +62,9 @@ macro_rules! every_provider {
         for definition in &$config.providers {
             providers.push(Box::new(defined::Defined(definition)));
         }
+        // These come last, so that an older definition with one of their names keeps it while they are off.
+        providers.push(Box::new(secrets::SecretVariables($config)));
+        providers.push(Box::new(secrets::SecretFiles($config)));
         providers
     }};
 }

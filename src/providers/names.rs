@@ -1,6 +1,6 @@
 //! Lets all who want a server's addresses share one look-up.
 //!
-//! A look-up can hang, and cannot be cancelled. The names are those that the operator has given, and that bounds the look-ups.
+//! A look-up can hang, and cannot be cancelled. The operator's names are few, and the clients of the clouds bound their own look-ups.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -43,7 +43,8 @@ impl Names {
         look_up: impl Future<Output = Result<Vec<SocketAddr>>> + Send + 'static,
     ) -> Latest {
         let mut all = self.0.lock();
-        if let Some(latest) = all.get(host).filter(|latest| will_do(latest)) {
+        all.retain(|_, latest| will_do(latest));
+        if let Some(latest) = all.get(host) {
             return latest.clone();
         }
         let (sender, latest) = watch::channel(None);

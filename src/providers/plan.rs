@@ -7,7 +7,7 @@ use vecmap::VecMap;
 
 use super::mistake::Mistake;
 use super::token::TokenFile;
-use crate::model::pod::{Container, Pod, ServiceAccount};
+use crate::model::pod::{Container, Pod, ServiceAccount, Syntax};
 use crate::model::{limits, text};
 
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
@@ -34,6 +34,9 @@ pub(crate) struct Grant {
     pub files: VecMap<String, String>,
     /// What the pod's author should know, though it stops nothing.
     pub notes: Vec<String>,
+    /// Of the references that the keeper is asked about, where an injection has `at_start`.
+    #[serde(skip_serializing_if = "Syntax::is_default")]
+    pub syntax: Syntax,
     /// What else the provider's keeper needs, under keys of the provider's own choice.
     #[serde(flatten)]
     pub details: VecMap<String, Value>,

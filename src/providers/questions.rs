@@ -10,8 +10,7 @@ use tokio::sync::watch;
 
 use super::plan::Injection;
 use crate::model::limits;
-use crate::model::pod::references::is_setting;
-use crate::model::pod::{Pairs, is_reference};
+use crate::model::pod::{Pairs, Syntax};
 use crate::model::time::Moment;
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
@@ -33,17 +32,51 @@ pub(crate) struct QuestionId {
     digest: u64,
 }
 
-impl Question {
+impl QuestionId {
+    pub(crate) fn has_same_variables(self, question: &Question) -> bool {
+        self.digest == question.digest
+    }
+}
+
+/// One start, as each syntax shows it.
+pub(crate) struct Questions([Question; Syntax::ALL.len()]);
+
+impl Questions {
     /// Of two variables with one name, the last counts.
     pub(crate) fn about(
         container: &str,
         restart_count: u32,
         variables: impl Iterator<Item = (String, String)>,
     ) -> Self {
-        let (references, mut settings): (Vec<_>, Vec<_>) = Pairs::from_iter(variables)
-            .into_iter()
-            .partition(|(_, value)| is_reference(value));
-        settings.retain(|(name, value)| is_setting(name) && !value.is_empty());
+        let variables = Pairs::from_iter(variables);
+        Self(
+            Syntax::ALL.map(|syntax| Question::about(syntax, container, restart_count, &variables)),
+        )
+    }
+
+    pub(crate) fn of(&self, syntax: Syntax) -> &Question {
+        &self.0[syntax as usize]
+    }
+}
+
+impl Question {
+    pub(crate) fn about(
+        syntax: Syntax,
+        container: &str,
+        restart_count: u32,
+        variables: &Pairs,
+    ) -> Self {
+        // The clouds' settings are read once for the whole pod, from its spec.
+        let is_setting = |name: &str| syntax == Syntax::Vault && syntax.is_setting(name);
+        let mut references = Vec::new();
+        let mut settings = Vec::new();
+        for (name, value) in variables {
+            if syntax.is_reference(value) {
+                references.push((name.clone(), value.clone()));
+            } else if is_setting(name) && !value.is_empty() {
+                settings.push((name.clone(), value.clone()));
+            }
+        }
         let mut hasher = DefaultHasher::new();
         (&references, &settings).hash(&mut hasher);
         Self {

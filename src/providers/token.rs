@@ -29,7 +29,7 @@ impl TokenFile {
 }
 
 /// The mode and owner that kubelet gives a projected token.
-fn access(pod: &Pod) -> Access {
+pub(super) fn access(pod: &Pod) -> Access {
     // NRI's mounts are not id-mapped, so in a user namespace the file is nobody's. Only the pod can reach its folder.
     if pod.in_user_namespace() {
         return Access {

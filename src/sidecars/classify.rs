@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::catalogue::{self, DEFAULT_ORDER, Entry, Kind, Sign};
 use super::{keep_alive, start};
 use crate::model::config::{self, ExitCode};
+use crate::model::pod::references::is_cloud_key;
 use crate::model::pod::{
     COMMAND_CONTAINER, Container, GATE_TOLERATION, KRUISE_SIDECAR, OPT_IN, OWN_POD, Pod, VAULT_ENV,
     VAULT_ENV_SKIP,
@@ -186,6 +187,7 @@ impl<'a> Reader<'a> {
                     VAULT_ENV_SKIP,
                 ]
                 .contains(&key)
+                || is_cloud_key(key)
                 || start::is_key(key)
                 || keep_alive::is_key(key)
         };

@@ -205,7 +205,7 @@ async fn audiences<'a>(
             let of_file = grant.token.as_ref().map(|token| token.audience.clone());
             let needed = of_file
                 .into_iter()
-                .chain(provider.describe(grant).login_audience);
+                .chain(provider.describe(grant).login_audiences);
             for name in needed.filter(|name| !name.is_empty()) {
                 found
                     .entry(name)

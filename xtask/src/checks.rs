@@ -142,9 +142,26 @@ fn chart_rights() -> Result<()> {
             "SETUID",
         ),
         (
-            &format!("--kube-version 1.34.0 {irsa_only},config.aws.audience=own"),
+            &format!(
+                "--kube-version 1.34.0 {irsa_only},config.aws.audience=own,rbac.podIdentity=false"
+            ),
             "resources: [\"own\"]",
             "hostPID",
+        ),
+        (
+            &format!("--kube-version 1.34.0 {irsa_only},config.aws.secrets.enabled=true"),
+            "SETUID",
+            "hostPID",
+        ),
+        (
+            "--kube-version 1.34.0",
+            "pods.eks.amazonaws.com",
+            "AKSIdentityBinding",
+        ),
+        (
+            "--kube-version 1.34.0 -f daemonset/chart/values-aks.yaml --set config.azure.identityBinding.sniName=a.ests.aks",
+            "api://AKSIdentityBinding",
+            "pods.eks.amazonaws.com",
         ),
         (
             "--kube-version 1.34.0 --set nodeSetup.enabled=true,nodeSetup.gate=true",

@@ -22,10 +22,15 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 - {{ printf "--restart-command=%s" .Values.nodeSetup.restartCommand | replace "$" "$$" | quote }}
 {{- end }}
 
-{{/* Not empty if a provider that gives pods a token file is on. */}}
+{{/* Not empty if the secrets of a cloud are on. */}}
+{{- define "bookend.hasCloudSecrets" -}}
+{{- if or (.Values.config.azure.secrets).enabled (.Values.config.aws.secrets).enabled }}yes{{ end }}
+{{- end }}
+
+{{/* Not empty if a provider is on that reads ServiceAccounts, and gives pods files of their own. */}}
 {{- define "bookend.givesTokens" -}}
 {{- $config := .Values.config }}
-{{- if or $config.azure.enabled $config.aws.enabled ($config.gcp).enabled $config.providers }}yes{{ end }}
+{{- if or $config.azure.enabled $config.aws.enabled ($config.gcp).enabled $config.providers (include "bookend.hasCloudSecrets" .) }}yes{{ end }}
 {{- end }}
 
 {{/* Not empty where a node may not read ServiceAccounts, so that Bookend's own account has to. */}}
@@ -85,7 +90,7 @@ securityContext:
   (list $config.vault.address $host "mount each pod's secrets volume, read its emptyDirs, and listen inside it")
   (list $config.vault.address "CHOWN DAC_OVERRIDE FOWNER" "replace secret files that the pod owns")
   (list $config.vault.address "KILL" "signal an app whose secret has changed")
-  (list (or $endpoint $config.vault.address) "SETUID SETGID KILL SYS_CHROOT" "run the worker as nobody and with no files, and end it")
+  (list (or $endpoint $config.vault.address (include "bookend.hasCloudSecrets" .)) "SETUID SETGID KILL SYS_CHROOT" "run the worker as nobody and with no files, and end it")
   (list (not .Values.kubelet.kubeconfig) $host "read the kubelet's credentials on the host")
   (list .Values.kubelet.execPlugin $host "run the kubelet's exec plugin on the host") }}
 {{- $reasons := dict }}

@@ -8,9 +8,15 @@ metadata:
 {{- $audiences := .Values.rbac.extraAudiences }}
 {{- if .Values.config.azure.enabled }}
 {{- $audiences = append $audiences (.Values.config.azure.audience | default "api://AzureADTokenExchange") }}
+{{- if (.Values.config.azure.identityBinding).sniName }}
+{{- $audiences = append $audiences (.Values.config.azure.identityBinding.audience | default "api://AKSIdentityBinding") }}
+{{- end }}
 {{- end }}
 {{- if .Values.config.aws.enabled }}
 {{- $audiences = append $audiences (.Values.config.aws.audience | default "sts.amazonaws.com") }}
+{{- if .Values.rbac.podIdentity }}
+{{- $audiences = append $audiences "pods.eks.amazonaws.com" }}
+{{- end }}
 {{- end }}
 {{- if (.Values.config.gcp).enabled }}
 {{- $audiences = append $audiences (.Values.config.gcp.audience | default "sts.googleapis.com") }}

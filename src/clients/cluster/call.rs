@@ -38,6 +38,9 @@ pub(crate) trait ApiServer: Send + Sync {
     /// Fails if the node's credentials cannot be read. It does not call the server.
     fn check_credentials(&self) -> BoxFuture<'_, Result<()>>;
 
+    /// Its address, and the PEM certificates that vouch for it.
+    fn location(&self) -> BoxFuture<'_, Result<(String, String)>>;
+
     /// Renews them, if that is due. The next call reports a failure.
     fn renew_credentials(&self) -> BoxFuture<'_, ()>;
 }
@@ -85,6 +88,10 @@ impl ApiServer for Arc<Credentials> {
 
     fn check_credentials(&self) -> BoxFuture<'_, Result<()>> {
         Box::pin(self.check())
+    }
+
+    fn location(&self) -> BoxFuture<'_, Result<(String, String)>> {
+        Box::pin(async { Ok((self.access().await?.server, self.authority()?)) })
     }
 
     fn renew_credentials(&self) -> BoxFuture<'_, ()> {

@@ -103,6 +103,16 @@ impl Credentials {
         self.cache.lock().access().context("no credentials")
     }
 
+    /// The PEM certificates of the cluster's authority, as of the last `access`.
+    pub(super) fn authority(&self) -> Result<String> {
+        let cache = self.cache.lock();
+        let found = cache
+            .current
+            .as_ref()
+            .and_then(|(snapshot, _)| snapshot.authority());
+        found.with_context(|| format!("{} has no certificate authority", self.kubeconfig))
+    }
+
     fn renew_in_background(self: &Arc<Self>) {
         if self.cache.lock().is_fresh() {
             return;

@@ -114,6 +114,11 @@ impl Snapshot {
         Ok(())
     }
 
+    pub(super) fn authority(&self) -> Option<String> {
+        let encoded = self.cluster.get("certificate-authority-data")?.as_str()?;
+        String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok()
+    }
+
     pub(super) fn has_exec_plugin(&self) -> bool {
         self.user.contains_key("exec")
     }

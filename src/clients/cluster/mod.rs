@@ -87,6 +87,11 @@ impl Cluster {
         }
     }
 
+    /// The API server's address, and the PEM certificates that vouch for it.
+    pub(crate) async fn location(&self) -> Result<(String, String)> {
+        self.server.location().await
+    }
+
     /// Makes a call as the node.
     async fn send(&self, request: Request, limit: Duration) -> Result<String> {
         self.server.send(request, None, limit).await

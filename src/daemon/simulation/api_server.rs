@@ -237,6 +237,10 @@ impl ApiServer for Model {
         Box::pin(async { Ok(()) })
     }
 
+    fn location(&self) -> BoxFuture<'_, Result<(String, String)>> {
+        Box::pin(async { anyhow::bail!("the model has no address") })
+    }
+
     fn renew_credentials(&self) -> BoxFuture<'_, ()> {
         Box::pin(async {})
     }

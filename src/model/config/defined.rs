@@ -32,6 +32,9 @@ const TAKEN_PATHS: [&str; 7] = [
     "/vault/secrets",
     "/openbao/secrets",
 ];
+/// These are taken only while the clouds' secrets are on, since earlier releases left them free.
+pub(crate) const SECRETS_NAMES: [&str; 2] = ["secret-env", "secret-files"];
+pub(crate) const SECRET_FILES_PATH: &str = "/var/run/secrets/bookend";
 
 static PLACEHOLDER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\$\{([^}]*)\}").expect("the pattern is covered by a test"));
@@ -131,7 +134,8 @@ fn fill_json(json: &Value, value_of: &mut dyn FnMut(&str) -> String) -> Value {
 pub(super) fn mistakes(config: &Config) -> Vec<(String, String)> {
     let built_in = TAKEN_PATHS
         .into_iter()
-        .chain([config.aws.mount_path.as_str()]);
+        .chain([config.aws.mount_path.as_str()])
+        .chain(config.has_cloud_secrets().then_some(SECRET_FILES_PATH));
     let mut checker = Checker {
         claims: built_in
             .map(|path| (plain(path), "Bookend or Kubernetes".into()))
@@ -141,6 +145,10 @@ pub(super) fn mistakes(config: &Config) -> Vec<(String, String)> {
     for (index, definition) in config.providers.iter().enumerate() {
         checker.entry = format!("providers[{index}]");
         checker.name(definition, &config.providers[..index]);
+        if config.has_cloud_secrets() && SECRETS_NAMES.contains(&definition.name.as_str()) {
+            let why = "is taken while the clouds' secrets are on".into();
+            checker.found.push((format!("{}.name", checker.entry), why));
+        }
         checker.values(definition);
         checker.token(definition);
         checker.variables(definition);

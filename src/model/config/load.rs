@@ -208,6 +208,16 @@ fn clashes(config: &Config) -> impl Iterator<Item = (&'static str, &'static str)
             "must not be empty: that is the API server's own audience",
         ),
         (
+            azure.identity_binding.audience.is_empty(),
+            "azure.identityBinding.audience",
+            "must not be empty: that is the API server's own audience",
+        ),
+        (
+            azure.secrets.enabled && azure.key_vault_suffix().is_none(),
+            "azure.secrets.enabled",
+            "on AzureStackCloud, it needs azure.secrets.dnsSuffix",
+        ),
+        (
             vault.env.enabled && vault.address.is_none(),
             "vault.env.enabled",
             "needs vault.address",

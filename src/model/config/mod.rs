@@ -66,6 +66,27 @@ sections! {
         audience: String = "api://AzureADTokenExchange".into(),
         token_path: AzureTokenPath = AzureTokenPath::Legacy,
         metadata_address: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(169, 254, 169, 254), 80),
+        identity_binding: IdentityBinding = IdentityBinding::default(),
+        secrets: AzureSecrets = AzureSecrets::default(),
+    }
+    #[derive(Serialize)]
+    IdentityBinding {
+        /// Bindings are off while it is empty.
+        #[serde(deserialize_with = "values::domain")]
+        sni_name: String = String::new(),
+        audience: String = "api://AKSIdentityBinding".into(),
+        token_proxy: Address = Address::known("https://kubernetes.default.svc.cluster.local"),
+        #[serde(deserialize_with = "values::https", skip_serializing_if = "Option::is_none")]
+        token_proxy_from_node: Option<Address> = None,
+        #[serde(deserialize_with = "values::optional", skip_serializing_if = "Option::is_none")]
+        ca_file: Option<PathBuf> = None,
+    }
+    AzureSecrets {
+        enabled: bool = false,
+        #[serde(deserialize_with = "values::domain")]
+        dns_suffix: String = String::new(),
+        #[serde(deserialize_with = "values::https")]
+        endpoint_url: Option<Address> = None,
     }
     Aws {
         enabled: bool = true,
@@ -78,6 +99,21 @@ sections! {
         mount_path: String = "/var/run/secrets/eks.amazonaws.com/serviceaccount".into(),
         annotation_prefix: String = "eks.amazonaws.com".into(),
         account_id: String = String::new(),
+        pod_identity: PodIdentity = PodIdentity::default(),
+        secrets: AwsSecrets = AwsSecrets::default(),
+        #[serde(deserialize_with = "values::optional")]
+        endpoint_url: Option<Address> = None,
+        #[serde(deserialize_with = "values::domain")]
+        dns_suffix: String = String::new(),
+        fips: bool = false,
+        #[serde(deserialize_with = "values::optional")]
+        ca_file: Option<PathBuf> = None,
+    }
+    PodIdentity {
+        agent_url: Address = Address::known("http://169.254.170.23/v1/credentials"),
+    }
+    AwsSecrets {
+        enabled: bool = false,
     }
     #[derive(Serialize)]
     Vault {
@@ -252,6 +288,10 @@ impl Mode {
 }
 
 impl Config {
+    pub(crate) fn has_cloud_secrets(&self) -> bool {
+        self.aws.secrets.enabled || self.azure.secrets.enabled
+    }
+
     pub(crate) fn mode_in(&self, namespace: &str) -> Mode {
         self.mode.in_namespace(namespace, &self.enforce_namespaces)
     }
@@ -273,6 +313,13 @@ impl Azure {
             Some(address) => format!("{address}/"),
             None => self.cloud.authority().unwrap_or_default().to_owned(),
         }
+    }
+
+    /// What follows a key vault's name in its host's.
+    pub(crate) fn key_vault_suffix(&self) -> Option<&str> {
+        let own = Some(self.secrets.dns_suffix.as_str());
+        own.filter(|suffix| !suffix.is_empty())
+            .or(self.cloud.key_vault_suffix())
     }
 }
 

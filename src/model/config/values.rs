@@ -46,6 +46,10 @@ impl TryFrom<serde_json::Value> for Span {
 pub struct Address(Url);
 
 impl Address {
+    pub(super) fn known(address: &'static str) -> Self {
+        address.parse().expect("every test reads the defaults")
+    }
+
     pub fn url(&self) -> &Url {
         &self.0
     }
@@ -116,6 +120,16 @@ impl Cloud {
             Self::Stack => None,
         }
     }
+
+    pub(super) fn key_vault_suffix(self) -> Option<&'static str> {
+        match self {
+            Self::Public => Some("vault.azure.net"),
+            Self::UsGovernment => Some("vault.usgovcloudapi.net"),
+            Self::China => Some("vault.azure.cn"),
+            Self::German => Some("vault.microsoftazure.de"),
+            Self::Stack => None,
+        }
+    }
 }
 
 impl TryFrom<String> for Cloud {
@@ -152,6 +166,19 @@ pub(super) fn https<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Address
             Err(D::Error::custom("must start with https://"))
         }
         address => Ok(address),
+    }
+}
+
+/// A name in the DNS, or an empty string. A dot may come before it.
+pub(super) fn domain<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    let written = String::deserialize(from)?;
+    let name = written.trim().trim_matches('.').to_ascii_lowercase();
+    let is_label = |label: &str| text::is_made_of(label, 1..=63, "-");
+    match name.is_empty() || name.split('.').all(is_label) {
+        true => Ok(name),
+        false => Err(D::Error::custom(
+            "must be a name in the DNS, with no https:// and no path",
+        )),
     }
 }
 

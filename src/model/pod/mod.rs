@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::references::{BANK_VAULTS, VAULT_ENV, is_reference};
+pub(crate) use self::references::{BANK_VAULTS, Syntax, VAULT_ENV, is_reference};
 #[cfg(node)]
 use crate::model::time::Moment;
 use crate::model::{limits, text};
@@ -239,6 +239,12 @@ impl Pod {
             .find(|container| container.name == name)
     }
 
+    /// What the containers' `env` gives a variable of this name, where that is not empty.
+    pub(crate) fn values_of(&self, name: &str) -> impl Iterator<Item = &str> {
+        self.all_containers()
+            .filter_map(move |container| container.value_of(name))
+    }
+
     pub fn grace_period(&self) -> Duration {
         let seconds = self.spec.termination_grace_period_seconds.unwrap_or(30);
         Duration::from_secs(seconds.try_into().unwrap_or(0)).min(limits::STOP_WAIT)
@@ -287,6 +293,12 @@ impl Container {
     /// Whether the spec's `env` has this name. As with the webhooks, `envFrom` and the image do not count.
     pub fn sets(&self, name: &str) -> bool {
         self.env.iter().any(|variable| variable.name == name)
+    }
+
+    /// Of two variables with one name, the last counts. An empty value counts as none.
+    pub(crate) fn value_of(&self, name: &str) -> Option<&str> {
+        let variable = self.env.iter().rfind(|variable| variable.name == name)?;
+        Some(variable.value.trim()).filter(|value| !value.is_empty())
     }
 
     pub fn mounts_volume(&self, name: impl Fn(&str) -> bool) -> bool {

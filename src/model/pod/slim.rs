@@ -1,7 +1,6 @@
 //! What the daemon keeps of a pod, and the little that it reads from a container's command line.
 
-use super::references::is_setting;
-use super::{Container, KRUISE_SIDECAR, Pod, Resources, is_reference};
+use super::{Container, KRUISE_SIDECAR, Pod, Resources, Syntax};
 use crate::model::text;
 
 /// Programs that run others. Any other word as a first argument is taken for a subcommand.
@@ -70,15 +69,16 @@ impl Pod {
         if self.spec.active_deadline_seconds.is_none() {
             self.status.start_time = String::new();
         }
-        let keeps_references = self.may_have_references();
+        let mut syntaxes = Syntax::ALL.to_vec();
+        syntaxes.retain(|syntax| self.may_have_references(*syntax));
         for container in self.all_containers_mut() {
-            container.slim(keeps_references);
+            container.slim(&syntaxes);
         }
     }
 }
 
 impl Container {
-    fn slim(&mut self, keeps_references: bool) {
+    fn slim(&mut self, syntaxes: &[Syntax]) {
         let program = self.program().map(|name| text::clip(name, 100));
         self.args = Vec::from_iter(self.option_to_exit().map(String::from));
         self.command = Vec::from_iter(program);
@@ -87,8 +87,8 @@ impl Container {
         self.liveness_probe = self.liveness_probe.take().map(|_| Box::default());
         self.lifecycle.post_start = self.lifecycle.post_start.take().map(|_| Box::default());
         for variable in &mut self.env {
-            let is_kept =
-                keeps_references && (is_reference(&variable.value) || is_setting(&variable.name));
+            let is_needed = |syntax: &Syntax| syntax.needs(&variable.name, &variable.value);
+            let is_kept = syntaxes.iter().any(is_needed);
             if !is_kept && variable.name != KRUISE_SIDECAR {
                 variable.value = String::new();
             }
@@ -162,7 +162,7 @@ spec: {containers: [{name: a, args: [hunter2], env: [{name: PASSWORD, value: hun
         ] {
             let mut container: Container = from_yaml(container);
             assert_eq!(container.program(), want, "{container:?}");
-            container.slim(false);
+            container.slim(&[]);
             assert_eq!(container.program(), want, "{container:?}");
         }
     }

@@ -1,5 +1,6 @@
-//! IAM roles for service accounts (IRSA) on EKS.
+//! IAM roles for service accounts (IRSA), and EKS Pod Identity.
 
+pub(super) mod partition;
 pub(crate) mod plan;
 
 use super::plan::Plan;
@@ -30,13 +31,15 @@ impl Selector for Aws<'_> {
     }
 
     fn trigger(&self) -> Trigger {
-        let pod_identity_token = "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE";
         Trigger {
             labels: vec![OPT_IN.into()],
             by_account: true,
             opt_out_label: Some(plan::SKIP_LABEL.into()),
             skip_annotation: Some(self.key(plan::SKIP)),
-            served_variables: vec![plan::TOKEN_VARIABLE.into(), pod_identity_token.into()],
+            served_variables: vec![
+                plan::TOKEN_VARIABLE.into(),
+                plan::AGENT_TOKEN_VARIABLE.into(),
+            ],
             served_label: Some(plan::POD_IDENTITY_LABEL.into()),
             ..Trigger::default()
         }
@@ -67,18 +70,15 @@ impl Explainer for Aws<'_> {
     fn keys(&self) -> Keys {
         let on_pod = [plan::EXPIRATION, plan::SKIP];
         let on_account = [plan::ROLE, plan::AUDIENCE, plan::REGIONAL, plan::EXPIRATION];
+        let mut account_annotations = Vec::from(on_account.map(|name| self.key(name)));
+        account_annotations.push(plan::POD_IDENTITY.into());
         Keys {
             pod_labels: vec![plan::SKIP_LABEL.into(), plan::POD_IDENTITY_LABEL.into()],
             pod_annotations: on_pod.map(|name| self.key(name)).into(),
-            account_annotations: on_account.map(|name| self.key(name)).into(),
+            account_annotations,
             own_prefixes: &[],
             optional_variables: &plan::REGION_VARIABLES,
         }
-    }
-
-    fn needs_webhook(&self, pod: &Pod) -> Option<String> {
-        plan::has_pod_identity(pod)
-            .then(|| "EKS Pod Identity: only AWS knows the pod's association".into())
     }
 }
 

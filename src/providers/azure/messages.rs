@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::config::Address;
+
 #[derive(Deserialize, Serialize)]
 pub(super) enum Request {
     /// A socket that listens where the pod's calls to the metadata address arrive.
@@ -10,4 +12,12 @@ pub(super) enum Request {
     Assertion,
     /// A connection to the real metadata service, from inside the pod.
     Connect,
+}
+
+/// How the node reaches the proxy of identity bindings.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct BindingProxy {
+    pub address: Address,
+    /// PEM certificates.
+    pub authority: String,
 }

@@ -1,7 +1,7 @@
 //! Azure Workload Identity, and the metadata endpoint that replaces its proxy sidecar.
 
 #[cfg(node)]
-mod messages;
+pub(super) mod messages;
 pub(crate) mod plan;
 #[cfg(node)]
 pub(crate) mod root;
@@ -25,6 +25,8 @@ use crate::model::{config, text};
 const NAME: &str = "azure";
 /// The key of the endpoint's settings among a grant's details.
 const ENDPOINT: &str = "metadata";
+/// And of an identity binding's.
+const BOUND: &str = "binding";
 
 pub(super) struct Azure<'a>(pub &'a config::Azure);
 
@@ -126,12 +128,12 @@ impl Explainer for Azure<'_> {
         says_false.then(warning).into_iter().collect()
     }
 
-    /// The webhook has a tenant of its own too, and it shows in each pod that the webhook has served.
+    /// The webhook has a tenant and a binding's name of its own too, and they show in each pod that it has served.
     fn assume_on(&self, pod: &Pod, _: &ServiceAccount, config: &mut config::Config) {
-        let mut variables = pod.all_containers().flat_map(|container| &container.env);
-        if let Some(tenant) = variables.find(|variable| variable.name == "AZURE_TENANT_ID") {
-            config.azure.tenant_id = tenant.value.clone();
-        }
+        let value = |name: &str| pod.values_of(name).next();
+        config.azure.tenant_id = value("AZURE_TENANT_ID").unwrap_or_default().into();
+        let sni_name = value(plan::SNI_VARIABLE).unwrap_or("(azure.identityBinding.sniName)");
+        config.azure.identity_binding.sni_name = sni_name.into();
     }
 }
 

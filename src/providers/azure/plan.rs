@@ -4,7 +4,7 @@ use std::net::SocketAddrV4;
 
 use serde::{Deserialize, Serialize};
 
-use super::ENDPOINT;
+use super::{BOUND, ENDPOINT};
 use crate::model::config::{self, Address, AzureTokenPath};
 use crate::model::pod::{Container, OPT_IN, Pod, ServiceAccount, is_on};
 use crate::model::text;
@@ -24,6 +24,15 @@ pub const BINDING: &str = "azure.workload.identity/use-identity-binding";
 pub const TOKEN_VARIABLE: &str = "AZURE_FEDERATED_TOKEN_FILE";
 /// The variables that the webhook always sets beside that one. It leaves out a client id that the account lacks.
 const WEBHOOK_VARIABLES: [&str; 2] = ["AZURE_TENANT_ID", "AZURE_AUTHORITY_HOST"];
+/// And those that it adds for an identity binding.
+const BINDING_VARIABLES: [&str; 3] = [
+    "AZURE_KUBERNETES_TOKEN_PROXY",
+    SNI_VARIABLE,
+    "AZURE_KUBERNETES_CA_FILE",
+];
+pub(super) const SNI_VARIABLE: &str = "AZURE_KUBERNETES_SNI_NAME";
+/// The certificates that vouch for a binding's proxy, in the provider's folder.
+pub(super) const AUTHORITY_FILE: &str = "ca-cert/ca.crt";
 const PROXY_CONTAINERS: [&str; 2] = ["azwi-proxy", "azwi-proxy-init"];
 const LEGACY_MOUNT: &str = "/var/run/secrets/azure/tokens";
 const CURRENT_MOUNT: &str = "/var/run/secrets/azure/wi";
@@ -55,7 +64,7 @@ fn has_own_token(container: &Container) -> bool {
     container.sets(TOKEN_VARIABLE) && container.mounts_volume(is_webhooks_volume)
 }
 
-fn is_webhooks_volume(name: &str) -> bool {
+pub(crate) fn is_webhooks_volume(name: &str) -> bool {
     name == TOKEN_NAME || name.starts_with("azure-workload-identity-reserved-")
 }
 
@@ -66,7 +75,8 @@ pub(super) fn set_aside_webhook(pod: &mut Pod) -> bool {
     }
     let had_proxy = pod.annotation(PROXY).is_some() && pod.remove_containers(&PROXY_CONTAINERS);
     let [tenant, authority] = WEBHOOK_VARIABLES;
-    let variables = [TOKEN_VARIABLE, "AZURE_CLIENT_ID", tenant, authority];
+    let mut variables = vec![TOKEN_VARIABLE, "AZURE_CLIENT_ID", tenant, authority];
+    variables.extend(BINDING_VARIABLES);
     pod.remove_volumes(is_webhooks_volume, &variables) || had_proxy
 }
 
@@ -103,9 +113,10 @@ pub(super) fn plan(
             pod.account_name()
         )));
     }
-    if is_on(&pod.metadata.annotations, BINDING) {
+    let binding = binding(pod, config)?;
+    if binding.is_some() && wants_endpoint(pod) {
         return Err(Mistake::needs_webhook(format!(
-            "{BINDING}: identity bindings are a preview that Bookend does not support;"
+            "{PROXY}: Bookend's metadata endpoint does not work with {BINDING};"
         )));
     }
     let mut grant = Grant {
@@ -115,7 +126,7 @@ pub(super) fn plan(
         ),
         token: Some(TokenFile::new(
             pod,
-            &config.audience,
+            binding.map_or(&config.audience, |binding| &binding.audience),
             expiration(pod, account)?,
             &format!("azure/token/{TOKEN_NAME}"),
         )),
@@ -141,12 +152,19 @@ pub(super) fn plan(
         AzureTokenPath::Current => current_file,
     };
     let authority = config.authority();
-    let variables = [
+    let mut variables = vec![
         ("AZURE_CLIENT_ID", client),
         ("AZURE_TENANT_ID", tenant),
         (TOKEN_VARIABLE, &token_file),
         ("AZURE_AUTHORITY_HOST", &authority),
     ];
+    let token_proxy = config.identity_binding.token_proxy.to_string();
+    let ca_file = format!("{CURRENT_MOUNT}/{AUTHORITY_FILE}");
+    if let Some(binding) = binding {
+        let values = [&token_proxy, &binding.sni_name, &ca_file].map(String::as_str);
+        variables.extend(BINDING_VARIABLES.into_iter().zip(values));
+        grant.set_detail(BOUND, binding)?;
+    }
     grant.serve(pod, SKIP, |container| {
         let missing = variables
             .iter()
@@ -164,6 +182,20 @@ pub(super) fn plan(
         }
     });
     Ok(Plan::Grant(grant.into()))
+}
+
+/// The settings of identity bindings, if the pod asks for one.
+pub(crate) fn binding<'a>(
+    pod: &Pod,
+    config: &'a config::Azure,
+) -> Result<Option<&'a config::IdentityBinding>, String> {
+    let settings = &config.identity_binding;
+    match is_on(&pod.metadata.annotations, BINDING) {
+        true if settings.sni_name.is_empty() => Err(format!(
+            "{BINDING} needs azure.identityBinding.sniName in Bookend's configuration"
+        )),
+        is_asked_for => Ok(is_asked_for.then_some(settings)),
+    }
 }
 
 fn expiration(pod: &Pod, account: &ServiceAccount) -> Result<u64, String> {

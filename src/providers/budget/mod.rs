@@ -34,6 +34,7 @@ struct NodeBudget {
     processor: Source,
     rendering: Source,
     api_calls: Source,
+    cloud_calls: Source,
     commands: Source,
     connections: Arc<Stock>,
     bodies: Arc<Stock>,
@@ -52,6 +53,7 @@ impl NodeBudget {
             processor: Source::new(limits::PROCESSOR),
             rendering: Source::new(limits::RENDERING),
             api_calls: Source::new(limits::API_CALLS),
+            cloud_calls: Source::new(limits::CLOUD_CALLS),
             commands: Source::new(limits::COMMANDS),
             connections: Stock::new("connections", limits::CONNECTIONS),
             bodies: Stock::new("bytes of requests and answers", limits::BODY_BYTES),
@@ -76,6 +78,7 @@ impl NodeBudget {
             processor: self.processor.share(),
             rendering: self.rendering.share(),
             api_calls: self.api_calls.share(),
+            cloud_calls: self.cloud_calls.share(),
             commands: self.commands.share(),
             connections: self.connections.pool(),
             bodies: self.bodies.pool(),
@@ -98,6 +101,7 @@ pub(crate) struct PodBudget {
     pub processor: Share,
     pub rendering: Share,
     pub api_calls: Share,
+    cloud_calls: Share,
     commands: Share,
     pub connections: Pool,
     pub bodies: Pool,
@@ -118,6 +122,11 @@ impl PodBudget {
         self.take_one(&self.api_calls, "calls to the API server")
             .await;
         call.await
+    }
+
+    pub(crate) async fn until_cloud_may_be_called(&self) {
+        self.take_one(&self.cloud_calls, "calls to the clouds")
+            .await;
     }
 
     /// Waits until the pod may have one more signal sent, or one more command run.

@@ -189,3 +189,52 @@ fn a_bare_role_name_is_composed_in_the_regions_partition() {
         );
     }
 }
+
+#[test]
+fn pod_identity_is_for_an_account_that_opts_in_and_wins_over_irsa() {
+    let opt_in = |value| format!("{ROLE}, {}: '{value}'", aws::POD_IDENTITY);
+    let by_agent = "token \"pods.eks.amazonaws.com\" 86400s";
+    let marked = "labels: {eks.amazonaws.com/pod-identity: enabled}";
+    let served = "volumes: [{name: eks-pod-identity-token}]";
+    check(
+        "aws",
+        &[
+            ("", APP, &opt_in("true"), "", by_agent),
+            (marked, APP, &opt_in("true"), "", by_agent),
+            (
+                "",
+                served,
+                &opt_in("true"),
+                "",
+                "nothing: the webhook has given*",
+            ),
+            (
+                "",
+                APP,
+                &opt_in("false"),
+                "",
+                "token \"sts.amazonaws.com\"*",
+            ),
+            (
+                "",
+                APP,
+                &opt_in("ture"),
+                "",
+                "refuse: *must be true or false",
+            ),
+        ],
+    );
+    let want = [
+        "AWS_DEFAULT_REGION=r",
+        "AWS_REGION=r",
+        "AWS_CONTAINER_CREDENTIALS_FULL_URI=http://169.254.170.23/v1/credentials",
+        "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE=/var/run/secrets/pods.eks.amazonaws.com/serviceaccount/eks-pod-identity-token",
+    ];
+    assert_eq!(
+        env(
+            &plan("aws", "", APP, &opt_in("true"), "aws: {region: r}"),
+            "app"
+        ),
+        want
+    );
+}

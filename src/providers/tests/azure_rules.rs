@@ -1,5 +1,7 @@
 use super::*;
 
+const BINDINGS: &str = "azure: {tenantId: t, identityBinding: {sniName: a.ests.aks}}";
+
 #[test]
 fn azure_gives_four_variables_and_both_layouts() {
     let plan = plan(
@@ -110,7 +112,24 @@ fn azure_triggers_and_refusals() {
                 APP,
                 "",
                 "",
-                "refuse: *use-identity-binding*preview*",
+                "refuse: *use-identity-binding needs azure.identityBinding.sniName*",
+            ),
+            (
+                &with("use-identity-binding: 'TRUE'"),
+                APP,
+                "",
+                BINDINGS,
+                "token \"api://AKSIdentityBinding\" 3600s",
+            ),
+            (AZURE, APP, "", BINDINGS, hour),
+            (
+                &with(
+                    "use-identity-binding: 'true', azure.workload.identity/inject-proxy-sidecar: 'true'",
+                ),
+                APP,
+                "",
+                BINDINGS,
+                "refuse: *metadata endpoint does not work with*",
             ),
             (&with("use-identity-binding: 'false'"), APP, "", "", hour),
             (
@@ -301,4 +320,16 @@ fn the_endpoint_is_for_annotated_pods_without_the_proxy() {
         "true",
         "initContainers: [{name: azwi-proxy-init}]"
     ));
+}
+
+#[test]
+fn a_binding_adds_its_proxy_to_the_usual_variables() {
+    let metadata = format!("{AZURE}, annotations: {{{}: 'true'}}", azure::BINDING);
+    let plan = plan("azure", &metadata, APP, CLIENT, BINDINGS);
+    let want = [
+        "AZURE_KUBERNETES_TOKEN_PROXY=https://kubernetes.default.svc.cluster.local",
+        "AZURE_KUBERNETES_SNI_NAME=a.ests.aks",
+        "AZURE_KUBERNETES_CA_FILE=/var/run/secrets/azure/wi/ca-cert/ca.crt",
+    ];
+    assert_eq!(env(&plan, "app")[4..], want);
 }

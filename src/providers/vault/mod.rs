@@ -191,8 +191,9 @@ impl Explainer for Vault<'_> {
                 .agent
                 .listener
                 .map(|listener| format!("127.0.0.1:{}", listener.port)),
-            login_audience: (setup.agent.method == Method::ServiceAccount)
-                .then_some(setup.secrets.audience),
+            login_audiences: Vec::from_iter(
+                (setup.agent.method == Method::ServiceAccount).then_some(setup.secrets.audience),
+            ),
         }
     }
 

@@ -1,12 +1,12 @@
 //! Vault secrets as variables, in bank-vaults' syntax.
 //!
 //! `reference` reads one value. `plan` reads the pod, by `annotations`, `login` and `launcher`. These are pure.
-//! `worker` answers for each start of a container, from a session of the `vault` provider's, and `root` checks its answers.
+//! `worker` gets the values from a session of the `vault` provider's, and `root` serves its requests.
 
 mod annotations;
 mod launcher;
 mod login;
-mod plan;
+pub(super) mod plan;
 pub(crate) mod reference;
 #[cfg(node)]
 mod root;
@@ -29,7 +29,7 @@ use crate::model::config::Config;
 use crate::model::object::{Contents, ObjectKind, ObjectName, Objects};
 use crate::model::pod::references::SECRETS_WEBHOOK;
 use crate::model::pod::{
-    BANK_VAULTS, Container, Pod, ServiceAccount, VAULT_ENV, VAULT_ENV_SKIP, is_reference,
+    BANK_VAULTS, Container, Pod, ServiceAccount, Syntax, VAULT_ENV, VAULT_ENV_SKIP, is_reference,
 };
 
 const NAME: &str = "vault-env";
@@ -155,7 +155,7 @@ impl Explainer for VaultEnv<'_> {
     fn describe(&self, grant: &Grant) -> Description {
         let own_login = plan::Settings::of(grant).and_then(|settings| settings.own_login);
         Description {
-            login_audience: own_login.map(|login| login.audience),
+            login_audiences: Vec::from_iter(own_login.map(|login| login.audience)),
             ..Description::default()
         }
     }
@@ -166,7 +166,7 @@ impl Explainer for VaultEnv<'_> {
         for (name, value) in pod
             .all_containers()
             .filter(|container| grant.containers.contains_key(&container.name))
-            .flat_map(|container| container.references())
+            .flat_map(|container| container.references(Syntax::Vault))
         {
             let parts = reference::parse(&name, &value).unwrap_or_default();
             let templates = parts.iter().filter_map(|part| part.template("{}"));
@@ -189,11 +189,11 @@ impl Explainer for VaultEnv<'_> {
             let label = pod.metadata.labels.get(*key);
             label.is_some_and(|value| value == "skip")
         };
-        if pod.may_have_references() || SKIP_LABELS.iter().any(is_skipped) {
+        if pod.may_have_references(Syntax::Vault) || SKIP_LABELS.iter().any(is_skipped) {
             return Vec::new();
         }
         let warning = |container: &Container| {
-            let references = container.references();
+            let references = container.references(Syntax::Vault);
             let mut all = references.iter();
             let (name, _) = all.find(|(name, value)| is_sound_reference(name, value))?;
             Some(format!(

@@ -6,11 +6,14 @@ use super::annotations::Annotations;
 use super::launcher::Launcher;
 use super::{login, reference};
 use crate::model::config::Config;
-use crate::model::pod::{Container, Pod, ServiceAccount, VAULT_ENV, VAULT_ENV_SKIP};
+use crate::model::pod::{Container, Pod, ServiceAccount, Syntax, VAULT_ENV, VAULT_ENV_SKIP};
 use crate::model::{limits, text};
 use crate::providers::mistake::Mistake;
-use crate::providers::plan::{AtStart, Grant, Injection, Plan, checked};
+use crate::providers::plan::{AtStart, Grant, Injection, Mount, Plan, checked};
 use crate::providers::questions::Question;
+use crate::providers::references::{
+    Rules, has_reference_in_env, question_in_spec, unskipped, without_env_from,
+};
 use crate::providers::vault::plan::note_on_certificate;
 use crate::providers::vault::secrets::Secrets;
 use crate::providers::vault::setup::Setup;
@@ -41,7 +44,7 @@ const OTHER_STARTS: [&str; 4] = [
 
 #[derive(Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default, rename_all = "camelCase")]
-pub(super) struct Settings {
+pub(crate) struct Settings {
     /// `None` if the pod's files have a session that will do.
     pub own_login: Option<Secrets>,
     pub ignores_missing: bool,
@@ -52,21 +55,12 @@ pub(super) struct Settings {
     pub open_namespace: Option<String>,
     /// Containers whose variables all come from their `env` or their image, in a pod with others.
     pub without_env_from: Vec<String>,
-    pub launcher: Launcher,
+    pub(super) launcher: Launcher,
 }
 
 impl Settings {
     pub(super) fn of(grant: &Grant) -> Option<Self> {
         grant.detail(DETAIL)
-    }
-
-    /// As with the webhook, an image cannot ask for secrets by itself. It may be a third party's sidecar.
-    pub(super) fn serves(&self, container: &Container, question: &Question) -> bool {
-        let mut references = question.references.iter();
-        let asks = !question.references.is_empty() || self.own_paths(question).is_some();
-        references.any(|(name, _)| container.sets(name))
-            || (asks && !self.without_env_from.contains(&container.name))
-            || self.has_paths_for(container)
     }
 
     fn has_paths_for(&self, container: &Container) -> bool {
@@ -86,10 +80,6 @@ impl Settings {
     fn own_paths<'q>(&self, question: &'q Question) -> Option<(&'static str, &'q str)> {
         let mut names = self.path_variables().iter();
         names.find_map(|name| Some((*name, question.setting(name)?)))
-    }
-
-    pub(super) fn wants_whole_secrets(&self, question: &Question) -> bool {
-        !self.from_paths.is_empty() || self.own_paths(question).is_some()
     }
 
     /// The secrets of which this start gets every key. The pod's annotation wins over the container's variable.
@@ -114,16 +104,10 @@ impl Settings {
         }
     }
 
-    /// The container's first start as far as its spec tells of it, if that has anything to fetch.
-    pub(super) fn first_start(&self, container: &Container) -> Option<Question> {
-        let question = question_in_spec(container);
-        (!question.references.is_empty() || self.has_paths_for(container)).then_some(question)
-    }
-
     /// What `explain` shows. Any container may turn out to have references, from an object or from its image.
     fn injection(&self, container: &Container, login: &Secrets) -> Injection {
         let has_paths = self.has_paths_for(container);
-        let mut variables = container.references();
+        let mut variables = container.references(Syntax::Vault);
         let mut mounts = Vec::new();
         if has_paths || !variables.is_empty() {
             let mut references = variables.iter();
@@ -144,6 +128,32 @@ impl Settings {
     }
 }
 
+impl Rules for Settings {
+    fn first_start(&self, container: &Container) -> Option<Question> {
+        let question = question_in_spec(Syntax::Vault, container);
+        (!question.references.is_empty() || self.has_paths_for(container)).then_some(question)
+    }
+
+    fn serves(&self, container: &Container, question: &Question) -> bool {
+        let asks = !question.references.is_empty() || self.own_paths(question).is_some();
+        has_reference_in_env(container, question)
+            || (asks && !self.without_env_from.contains(&container.name))
+            || self.has_paths_for(container)
+    }
+
+    fn wants_whole_secrets(&self, question: &Question) -> bool {
+        !self.from_paths.is_empty() || self.own_paths(question).is_some()
+    }
+
+    fn may_add(&self, name: &str) -> bool {
+        self.launcher.may_set(name)
+    }
+
+    fn mounts(&self, container: &Container) -> Vec<Mount> {
+        self.launcher.mounts(container)
+    }
+}
+
 pub(super) fn plan(pod: &Pod, config: &Config) -> Result<Plan, Mistake> {
     let mut grant = Grant {
         reason: reason(pod)?,
@@ -151,12 +161,7 @@ pub(super) fn plan(pod: &Pod, config: &Config) -> Result<Plan, Mistake> {
     };
     let annotations = Annotations::of(pod)?;
     annotations.refuse_unsupported()?;
-    let skipped = text::names(pod.annotation(VAULT_ENV_SKIP).unwrap_or_default());
-    let containers: Vec<_> = pod
-        .all_containers()
-        .take(limits::CONTAINERS)
-        .filter(|container| !skipped.contains(&container.name.as_str()))
-        .collect();
+    let containers = unskipped(pod, VAULT_ENV_SKIP);
     let mut settings = Settings {
         ignores_missing: annotations.is_true("vault-ignore-missing-secrets"),
         from_paths: from_paths(annotations)?,
@@ -193,24 +198,6 @@ fn reason(pod: &Pod) -> Result<String, String> {
     }
 }
 
-/// The annotations of a pod with one container can only be meant for that one.
-fn without_env_from(pod: &Pod, containers: &[&Container]) -> Vec<String> {
-    let has_several = pod.all_containers().nth(1).is_some();
-    let plain = containers
-        .iter()
-        .filter(|container| has_several && container.env_from.is_empty());
-    plain.map(|container| container.name.clone()).collect()
-}
-
-fn question_in_spec(container: &Container) -> Question {
-    let known = container
-        .env
-        .iter()
-        .filter(|variable| !is_expanded_by_kubelet(&variable.value))
-        .map(|variable| (variable.name.clone(), variable.value.clone()));
-    Question::about(&container.name, 0, known)
-}
-
 /// The starts that may turn out to have references: of the containers with `envFrom`, or else of all. A sidecar's own
 /// namespace must not become that of an app which has its references in `envFrom`.
 fn likely_starts(containers: &[&Container]) -> Vec<Question> {
@@ -218,7 +205,9 @@ fn likely_starts(containers: &[&Container]) -> Vec<Question> {
     let has_any = containers.iter().copied().any(has_env_from);
     let all = containers.iter().copied();
     let likely = all.filter(|container| !has_any || has_env_from(container));
-    likely.map(question_in_spec).collect()
+    likely
+        .map(|container| question_in_spec(Syntax::Vault, container))
+        .collect()
 }
 
 /// It fails for a mistake in one of them.
@@ -262,15 +251,10 @@ fn settle_login(
     Ok(login)
 }
 
-/// Such a value is not yet what the container will have.
-fn is_expanded_by_kubelet(value: &str) -> bool {
-    value.contains("$(") || value.contains("$$")
-}
-
 /// Warns of the launcher's settings among a container's own variables. The program itself may be what they are for, so they
 /// refuse no pod.
 fn unread_settings(container: &Container) -> Vec<String> {
-    let references = container.references();
+    let references = container.references(Syntax::Vault);
     if references.is_empty() {
         return Vec::new();
     }

@@ -61,6 +61,7 @@ pub(super) enum NodeNews {
 pub(super) struct Settings {
     pub vault: config::Vault,
     pub azure_ca_file: Option<PathBuf>,
+    pub aws_ca_file: Option<PathBuf>,
     /// The contents of the files that those name, or why each cannot be read.
     pub files: BTreeMap<PathBuf, Result<Vec<u8>, String>>,
 }

@@ -51,15 +51,7 @@ impl<'a> Findings<'a> {
 
     fn add_nothing(&mut self, pod: &Pod, provider: &dyn Provider, why: &str, was_served: bool) {
         let name = provider.name();
-        if let Some(why) = provider.needs_webhook(pod) {
-            self.list.push(Finding {
-                weight: Weight::Stay,
-                cause: why.clone(),
-                detail: why,
-                lines: None,
-            });
-        } else if was_served || (provider.why_left_out(pod).is_some() && provider.is_asked_by(pod))
-        {
+        if was_served || (provider.why_left_out(pod).is_some() && provider.is_asked_by(pod)) {
             let change = Change {
                 cause: "a pod that would start without its identity or secrets",
                 why: format!("the pod needs {name}, and would start without it: {why}"),

@@ -17,10 +17,7 @@ pub fn apply(more: Value) {
 
 pub fn try_apply(more: Value) -> anyhow::Result<String> {
     let (repository, tag) = image::BOOKEND.split_once(':').unwrap();
-    let mut config = daemon::config(json!({"mode": "enforce", "aws": {"enabled": true}}));
-    for section in ["azure", "vault"] {
-        config[section]["caFile"] = "/etc/bookend/ca.crt".into();
-    }
+    let config = daemon::config(json!({"mode": "enforce", "aws": {"enabled": true}}));
     let values = json!({
         "image": {"repository": repository, "tag": tag},
         "config": config,
@@ -30,7 +27,14 @@ pub fn try_apply(more: Value) -> anyhow::Result<String> {
     });
     let file = format!("{}/values.json", node::FOLDER);
     let chart = root().join("daemonset/chart");
-    fs::write(&file, with(values, more).to_string()).unwrap();
+    let mut values = with(values, more);
+    for section in ["aws", "azure", "vault"] {
+        let ca_file = values.pointer_mut(&format!("/config/{section}/caFile"));
+        if let Some(ca_file) = ca_file.filter(|file| *file == node::CA) {
+            *ca_file = "/etc/bookend/ca.crt".into();
+        }
+    }
+    fs::write(&file, values.to_string()).unwrap();
     let line = format!("helm upgrade --install bookend -n {NAMESPACE} --create-namespace");
     run(&mut command(
         &line,

@@ -5,6 +5,7 @@
 pub mod api;
 pub mod chart;
 pub mod cloud;
+pub mod csi;
 pub mod daemon;
 pub mod frozen;
 pub mod guest;
@@ -13,6 +14,7 @@ pub mod laptop;
 pub mod node;
 pub mod peers;
 pub mod pod;
+pub mod secrets;
 pub mod server;
 pub mod tools;
 pub mod vault;

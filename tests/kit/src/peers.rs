@@ -30,6 +30,8 @@ const FILES: [&str; 12] = [
     "workflow-controller",
 ];
 
+const ASSOCIATIONS: &str = "/run/associations.json";
+
 pub const ARGOEXEC: &str = "bookend.test/argoexec:1";
 const AZURE_PROXY: &str = "bookend.test/azure-proxy:1";
 const AZURE_PROXY_INIT: &str = "bookend.test/azure-proxy-init:1";
@@ -112,12 +114,21 @@ pub struct Program(Child);
 
 impl Program {
     pub fn start(name: &str, arguments: &str, variables: &[(&str, &str)]) -> Self {
+        Self::start_from(&folder().unwrap(), name, arguments, variables)
+    }
+
+    pub(crate) fn start_from(
+        folder: &Path,
+        name: &str,
+        arguments: &str,
+        variables: &[(&str, &str)],
+    ) -> Self {
         let log = File::options()
             .create(true)
             .append(true)
             .open(format!("{FOLDER}/{name}.log"))
             .unwrap();
-        let line = format!("{} {arguments}", folder().unwrap().join(name).display());
+        let line = format!("{} {arguments}", folder.join(name).display());
         let mut program = command(&line, &[]);
         program
             .envs(variables.iter().copied())
@@ -129,6 +140,10 @@ impl Program {
                 .spawn()
                 .unwrap(),
         )
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.0.id()
     }
 }
 
@@ -231,7 +246,7 @@ impl Webhook {
     }
 
     pub fn pid(&self) -> Option<u32> {
-        self.program.as_ref().map(|program| program.0.id())
+        self.program.as_ref().map(Program::pid)
     }
 
     /// It stays registered, and the API server goes on without it.
@@ -268,6 +283,37 @@ fn is_injecting(provider: Provider, labels: &[(&str, &str)]) -> bool {
     answer.contains(provider.sign())
 }
 
+/// Only the current release has identity bindings.
+fn binding_flags(name: &str) -> String {
+    match name {
+        "azure-webhook" => format!(
+            "--custom-token-endpoint-annotation-suffix=identity-binding --custom-token-endpoint-audience={}",
+            cloud::BINDING_AUDIENCE
+        ),
+        _ => String::new(),
+    }
+}
+
+fn pod_identity_flags(name: &str) -> String {
+    match name {
+        "eks-webhook" if Path::new(ASSOCIATIONS).exists() => format!(
+            "--watch-container-credentials-config={ASSOCIATIONS} --container-credentials-full-uri={}",
+            cloud::AGENT
+        ),
+        _ => String::new(),
+    }
+}
+
+/// Tells the next EKS webhook which of a namespace's ServiceAccounts have Pod Identity.
+pub fn associate<'a>(namespace: &str, accounts: impl Iterator<Item = &'a str>) {
+    let identities = accounts.map(|name| json!({"namespace": namespace, "serviceAccount": name}));
+    fs::write(
+        ASSOCIATIONS,
+        json!({"identities": Vec::from_iter(identities)}).to_string(),
+    )
+    .unwrap();
+}
+
 fn serve(provider: Provider, name: &str) -> Program {
     let port = provider.port();
     let certificates = format!("{FOLDER}/webhook-{port}");
@@ -279,8 +325,14 @@ fn serve(provider: Provider, name: &str) -> Program {
     match provider {
         Provider::Azure => Program::start(
             name,
-            &format!("--disable-cert-rotation --webhook-cert-dir={certificates}"),
+            &format!(
+                "--disable-cert-rotation --webhook-cert-dir={certificates} {}",
+                binding_flags(name)
+            ),
             &[
+                ("AZURE_KUBERNETES_TOKEN_PROXY", cloud::BINDING_PROXY),
+                ("AZURE_KUBERNETES_SNI_NAME", cloud::SNI_NAME),
+                ("AZURE_KUBERNETES_CA_CONFIGMAP_NAME", "kube-root-ca.crt"),
                 ("AZURE_TENANT_ID", cloud::TENANT),
                 ("POD_NAMESPACE", "default"),
                 ("PROXY_IMAGE", AZURE_PROXY),
@@ -291,7 +343,8 @@ fn serve(provider: Provider, name: &str) -> Program {
             name,
             &format!(
                 "--in-cluster=false --kubeconfig={FOLDER}/admin.conf --port={port} --tls-cert={certificates}/tls.crt \
-                 --tls-key={certificates}/tls.key --aws-default-region=eu-west-1 --sts-regional-endpoint"
+                 --tls-key={certificates}/tls.key --aws-default-region=eu-west-1 --sts-regional-endpoint {}",
+                pod_identity_flags(name)
             ),
             &[],
         ),

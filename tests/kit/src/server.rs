@@ -14,6 +14,8 @@ pub struct Request {
     pub method: String,
     pub path: String,
     pub peer: std::net::IpAddr,
+    /// The name that the client gave in its TLS greeting.
+    pub server_name: Option<String>,
     /// The headers in lower case, and as they came.
     pub head: String,
     raw_head: String,
@@ -36,6 +38,17 @@ impl Request {
             .find(|(key, _)| key == name)
             .map(|(_, value)| value.into())
             .unwrap_or_default()
+    }
+
+    /// Sends it on as it came, so that a signature still holds.
+    pub fn forward(&self, address: &str) -> io::Result<Response> {
+        let Self { method, path, .. } = self;
+        let headers = self.raw_head.replace('\n', "\r\n");
+        let head = format!("{method} {path} HTTP/1.1\r\n{headers}\r\n");
+        let mut response =
+            Client::connect(address)?.send(&[head.as_bytes(), &self.body].concat())?;
+        response.head.clear();
+        Ok(response)
     }
 }
 
@@ -97,19 +110,16 @@ pub fn serve(
             .with_single_cert(vec![certificate], key)
             .unwrap(),
     );
-    accept(address, move |stream| {
+    accept(address, move |mut stream| {
         let peer = stream.peer_addr()?.ip();
-        match tls {
-            true => answer(
-                rustls::StreamOwned::new(
-                    rustls::ServerConnection::new(config.clone()).unwrap(),
-                    stream,
-                ),
-                peer,
-                &handler,
-            ),
-            false => answer(stream, peer, &handler),
+        if !tls {
+            return answer(stream, peer, None, &handler);
         }
+        let mut connection = rustls::ServerConnection::new(config.clone()).unwrap();
+        connection.complete_io(&mut stream)?;
+        let server_name = connection.server_name().map(String::from);
+        let stream = rustls::StreamOwned::new(connection, stream);
+        answer(stream, peer, server_name.as_deref(), &handler)
     });
 }
 
@@ -127,6 +137,7 @@ fn accept(address: &str, handle: impl Fn(TcpStream) -> io::Result<()> + Send + S
 fn answer(
     stream: impl Read + Write,
     peer: std::net::IpAddr,
+    server_name: Option<&str>,
     handler: &impl Fn(&Request) -> Response,
 ) -> io::Result<()> {
     let mut stream = BufReader::new(stream);
@@ -136,6 +147,7 @@ fn answer(
             method: words[0].clone(),
             path: words[1].clone(),
             peer,
+            server_name: server_name.map(String::from),
             head: head.to_lowercase(),
             raw_head: head,
             body,
@@ -210,9 +222,11 @@ impl Client {
 
     /// `headers` are whole lines.
     pub fn get(&mut self, path: &str, headers: &str) -> io::Result<Response> {
-        self.0.get_mut().write_all(
-            format!("GET {path} HTTP/1.1\r\nHost: metadata\r\n{headers}\r\n").as_bytes(),
-        )?;
+        self.send(format!("GET {path} HTTP/1.1\r\nHost: metadata\r\n{headers}\r\n").as_bytes())
+    }
+
+    fn send(&mut self, request: &[u8]) -> io::Result<Response> {
+        self.0.get_mut().write_all(request)?;
         let (words, head, body) = read_message(&mut self.0)?;
         Ok(Response {
             status: words[1].parse().unwrap(),

@@ -11,7 +11,7 @@ const DEBIAN: &str = "busybox-static curl debian-archive-keyring iproute2 iptabl
 /// The start hook depends on how runc and crun behave, so they are pinned. This crun is the oldest that Bookend accepts.
 const KUBERNETES: &str = "kubernetes-server=1.34 kubernetes-node=1.34 kubernetes-client=1.34 etcd runc=1.4.1 crun=1.23.1 cni-plugins kubernetes-helm vault postgresql";
 const LINTERS: &str = "actionlint cargo-deny shellcheck";
-const PYTHON: &str = "azure-identity boto3 boto3-stubs google-auth mypy ruff";
+const PYTHON: &str = "azure-identity azure-keyvault-secrets boto3 boto3-stubs flask flask-cors google-auth moto[ssm] mypy ruff";
 /// Names a folder with `containerd`, `ctr` and `containerd-shim-runc-v2`, to test with in place of Debian's.
 pub const OTHER_CONTAINERD: &str = "BOOKEND_CONTAINERD";
 
@@ -113,7 +113,7 @@ pub fn linters() -> Result<PathBuf> {
     once("linters", LINTERS, |folder| conda(folder, LINTERS))
 }
 
-/// A Python with the clouds' SDKs, and the linter and type checker for the one script that uses them.
+/// A Python with the clouds' SDKs and moto, and the linter and type checker for the one script that uses them.
 pub fn python() -> Result<PathBuf> {
     once("python", PYTHON, |folder| {
         conda(folder, "python=3.12 pip")?;

@@ -15,6 +15,7 @@ pub mod holds;
 pub mod keep_alive;
 pub mod providers;
 pub mod restarts;
+pub mod secrets;
 pub mod sidecars;
 
 use serde_json::{Value, json};

@@ -1,8 +1,8 @@
-//! The providers that are off by default: Google's, those of the manual's examples, and secrets as variables.
+//! The providers that are off by default: Google's, those of the manual's examples, secrets as variables, and the clouds' secrets.
 
 use serde_json::{Value, json};
 use testkit::pod::{CLIENT_ID, ROLE, Template, with};
-use testkit::{cloud, daemon};
+use testkit::{cloud, daemon, node, secrets};
 
 pub const ACME_TOKEN: &str = "/var/run/secrets/acme/token";
 
@@ -23,6 +23,20 @@ pub fn all_on() -> Value {
         "vault": {"env": {"enabled": true, "role": "app"}},
         "gcp": {"enabled": true, "stsUrl": cloud::GOOGLE, "iamCredentialsUrl": cloud::GOOGLE},
         "providers": examples(),
+        "aws": {
+            "secrets": {"enabled": true},
+            "endpointUrl": secrets::ENDPOINT,
+            "caFile": node::CA,
+            "podIdentity": {"agentUrl": cloud::AGENT},
+        },
+        "azure": {
+            "secrets": {"enabled": true, "endpointUrl": secrets::ENDPOINT},
+            "identityBinding": {
+                "sniName": cloud::SNI_NAME,
+                "tokenProxy": cloud::BINDING_PROXY,
+                "tokenProxyFromNode": cloud::BINDING_PROXY,
+            },
+        },
     })
 }
 
@@ -51,7 +65,11 @@ pub fn allow_audiences() {
         .map(|example| example["token"]["audience"].as_str().unwrap());
     daemon::allow(
         "more-audiences",
-        &Vec::from_iter(defined.chain(["sts.googleapis.com"])),
+        &Vec::from_iter(defined.chain([
+            "sts.googleapis.com",
+            cloud::AGENT_AUDIENCE,
+            cloud::BINDING_AUDIENCE,
+        ])),
     );
 }
 

@@ -11,7 +11,7 @@ use testkit::{in_parallel, pause, vault};
 
 const PODS: usize = 50;
 /// By then, each process has given its free memory back.
-const SETTLE_SECONDS: f64 = 35.0;
+pub(super) const SETTLE_SECONDS: f64 = 35.0;
 
 /// In MB. A page that several processes share counts for each in part, so these add up.
 fn proportional_size(pid: impl Display) -> Result<f64> {

@@ -10,6 +10,7 @@ mod memory;
 mod neighbours;
 mod processor;
 mod rounds;
+mod secrets;
 mod stack;
 mod starts;
 mod statistics;
@@ -44,6 +45,7 @@ enum Part {
     Holds,
     Starts,
     Variables,
+    CloudSecrets,
     Bursts,
     Neighbours,
     Memory,
@@ -120,6 +122,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             Part::Holds => holds::run(&team, samples)?,
             Part::Starts => starts::one_by_one(&team, samples)?,
             Part::Variables => variables::run(&team, &daemon, samples)?,
+            Part::CloudSecrets => secrets::run(&team, &daemon, &gate, samples)?,
             Part::Bursts => starts::in_bursts(&team, daemon)?,
             Part::Neighbours => neighbours::run(&team, &daemon, samples)?,
             Part::Memory => memory::run(&team, &daemon, &gate)?,

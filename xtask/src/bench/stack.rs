@@ -188,13 +188,13 @@ pub fn slow_vault(team: &Namespace, daemon: &Daemon, samples: usize) -> Result<(
     for (wakes, samples) in [(true, samples), (false, samples.div_ceil(3))] {
         let vault = json!({"allowedAddresses": [address]});
         daemon.reconfigure(json!({"vault": vault, "nri": {"wakeKubelet": wakes}}));
-        let [ours, theirs] = starts::side_by_side(team, samples, &variants)?;
+        let times = starts::side_by_side(team, samples, &variants)?;
         compare(
             &format!(
                 "Pod to running when each of Vault's answers takes 1 s, wakeKubelet {wakes}, s"
             ),
-            &ours,
-            &theirs,
+            &times[0],
+            &times[1],
             mean,
         );
         clear(team);

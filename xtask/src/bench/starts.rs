@@ -12,7 +12,7 @@ use testkit::{cloud, in_parallel, node, pause, tools, until, vault};
 use super::statistics::{compare, mean};
 use super::{clear, now, seconds};
 
-const BURST: usize = 50;
+pub(super) const BURST: usize = 50;
 const BURSTS: usize = 3;
 
 fn app() -> Template {
@@ -106,16 +106,16 @@ fn start_time(pod: &Pod, created: f64) -> Result<f64> {
 }
 
 /// The start times of each variant, from rounds in random order.
-pub fn side_by_side<const N: usize>(
+pub fn side_by_side(
     team: &Namespace,
     samples: usize,
-    variants: &[Template; N],
-) -> Result<[Vec<f64>; N]> {
-    let mut times = [const { Vec::new() }; N];
+    variants: &[Template],
+) -> Result<Vec<Vec<f64>>> {
+    let mut times = vec![Vec::new(); variants.len()];
     for round in 0..samples {
-        let mut order: [usize; N] = std::array::from_fn(|kind| kind);
+        let mut order = Vec::from_iter(0..variants.len());
         fastrand::shuffle(&mut order);
-        let pods = order.map(|kind| {
+        let pods = order.into_iter().map(|kind| {
             pause(0.3 + fastrand::f64());
             (
                 kind,
@@ -123,8 +123,8 @@ pub fn side_by_side<const N: usize>(
                 team.pod(&format!("kind{kind}-{round}"), &variants[kind]),
             )
         });
-        for (kind, created, pod) in &pods {
-            times[*kind].push(start_time(pod, *created)?);
+        for (kind, created, pod) in Vec::from_iter(pods) {
+            times[kind].push(start_time(&pod, created)?);
         }
         // Removing pods is work too, and is over before the next round begins.
         if round % 15 == 14 {
@@ -158,18 +158,22 @@ pub fn one_by_one(team: &Namespace, samples: usize) -> Result<()> {
 }
 
 fn burst(team: &Namespace, template: &Template) -> Result<Vec<f64>> {
+    let times = start_together(team, template);
+    clear(team);
+    times
+}
+
+/// Gives the start time of each of `BURST` pods, and leaves them running.
+pub(super) fn start_together(team: &Namespace, template: &Template) -> Result<Vec<f64>> {
     let pods = in_parallel(BURST, 0..BURST, |n| {
         (now(), team.pod(&format!("n{n}"), template))
     });
     let running =
         || api::items(&team.path("pods?fieldSelector=status.phase=Running")).len() == BURST;
     testkit::until_true("the burst to run", || (pause(1.0), running()).1);
-    let times = pods
-        .iter()
+    pods.iter()
         .map(|(created, pod)| start_time(pod, *created))
-        .collect();
-    clear(team);
-    times
+        .collect()
 }
 
 pub fn in_bursts(team: &Namespace, mut daemon: Daemon) -> Result<()> {

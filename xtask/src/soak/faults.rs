@@ -14,6 +14,7 @@ use testkit::frozen::Frozen;
 use testkit::node::Service;
 use testkit::node::incidents::Disturbance;
 use testkit::pod::with;
+use testkit::secrets::{Refusal, stores};
 use testkit::{must, pause, until_true, vault};
 
 /// Longer than NRI's deadline of 2 s.
@@ -33,6 +34,7 @@ pub(super) enum Fault {
     ControlPlaneKilled,
     VaultSealed,
     VaultKilled,
+    CloudsDown,
     RunFull,
 }
 
@@ -42,7 +44,7 @@ impl Fault {
         Self::DaemonKilledDuringHold,
         Self::DaemonUpgraded,
     ];
-    pub(super) const SPARE_THE_DAEMON: [Self; 9] = [
+    pub(super) const SPARE_THE_DAEMON: [Self; 10] = [
         Self::DaemonFrozen,
         Self::GateFrozen,
         Self::GateKilled,
@@ -51,6 +53,7 @@ impl Fault {
         Self::ControlPlaneKilled,
         Self::VaultSealed,
         Self::VaultKilled,
+        Self::CloudsDown,
         Self::RunFull,
     ];
 }
@@ -177,6 +180,11 @@ impl Victims {
             }
             Fault::VaultSealed => self.vault.seal_for(OUTAGE_SECONDS),
             Fault::VaultKilled => self.vault.restart(),
+            Fault::CloudsDown => {
+                stores().outage = Some(Refusal::Down);
+                pause(OUTAGE_SECONDS);
+                stores().outage = None;
+            }
             Fault::RunFull => fill_run(),
         }
         fault

@@ -5,10 +5,12 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use node_tests::holds::{PORT, probed};
 use node_tests::providers::{self, with_variables};
+use node_tests::secrets::FOLDER;
 use serde_json::{Value, json};
 use testkit::api::{self, Namespace, Pod};
 use testkit::node::{self, METADATA_ADDRESS};
 use testkit::pod::*;
+use testkit::secrets::{self, Store};
 use testkit::{cloud, daemon, pause, until_true, vault};
 
 use super::faults::{Fault, History};
@@ -31,12 +33,14 @@ const BEHAVIOURS: [&str; 7] = [
 struct Features {
     secret_file: bool,
     secret_variable: bool,
+    cloud_file: Option<Store>,
+    cloud_variable: Option<Store>,
     endpoint: bool,
     wait: bool,
 }
 
 impl Features {
-    fn main_script(&self, work_seconds: u8) -> String {
+    fn main_script(&self, name: &str, work_seconds: u8) -> String {
         let tokens = [
             "AZURE_FEDERATED_TOKEN_FILE",
             "AWS_WEB_IDENTITY_TOKEN_FILE",
@@ -59,6 +63,12 @@ impl Features {
         if self.secret_variable {
             require(format!(r#""$PASSWORD" = {}"#, vault::PASSWORD));
         }
+        if self.cloud_file.is_some() {
+            require(format!(r#""$(cat {FOLDER}/key)" = {name}"#));
+        }
+        if self.cloud_variable.is_some() {
+            require(format!(r#""$KEY" = {name}"#));
+        }
         if self.endpoint {
             let url =
                 format!("http://{METADATA_ADDRESS}/metadata/identity/oauth2/token?resource=r");
@@ -71,17 +81,40 @@ impl Features {
     }
 }
 
-pub(super) fn template(rng: &mut Rng) -> Template {
+/// It is the name of the Job's namespace, of its identities, and of its secrets' owner, and the value of those.
+fn name(number: usize) -> String {
+    format!("soak-{number}")
+}
+
+/// Half of the time, it is none.
+fn some_store(rng: &mut Rng) -> Option<Store> {
+    Store::ALL.get(rng.usize(..6)).copied()
+}
+
+pub(super) fn template(number: usize, rng: &mut Rng) -> Template {
+    let name = name(number);
     let features = Features {
         secret_file: rng.bool(),
         secret_variable: rng.u8(..3) == 0,
+        cloud_file: some_store(rng),
+        cloud_variable: some_store(rng),
         endpoint: rng.u8(..4) == 0,
         wait: rng.bool(),
     };
-    let mut main = shell(MAIN, &features.main_script(rng.u8(..3)));
+    let mut variables = Vec::new();
     if features.secret_variable {
-        main = with_variables(main, &[("PASSWORD", "vault:secret/data/app#password")]);
+        variables.push(("PASSWORD", "vault:secret/data/app#password"));
     }
+    let reference = features
+        .cloud_variable
+        .map(|store| store.put(&name, "variable", &name));
+    if let Some(reference) = &reference {
+        variables.push(("KEY", reference));
+    }
+    let main = with_variables(
+        shell(MAIN, &features.main_script(&name, rng.u8(..3))),
+        &variables,
+    );
     let behaviour = BEHAVIOURS[rng.usize(..BEHAVIOURS.len())];
     let mut side = sidecar("side", &format!("--on {behaviour}"));
     if features.wait {
@@ -105,6 +138,7 @@ pub(super) fn template(rng: &mut Rng) -> Template {
         .bookend("sidecars", "side")
         .bookend("stop-timeout", "3s")
         .bookend("vault-env", &features.secret_variable.to_string())
+        .bookend("secret-env", &reference.is_some().to_string())
         .bookend("wait-for-sidecars", &features.wait.to_string());
     // Under an older containerd, this has to change nothing.
     if rng.bool() {
@@ -112,6 +146,9 @@ pub(super) fn template(rng: &mut Rng) -> Template {
     }
     if features.secret_file {
         template = template.vault(&[vault::PASSWORD_FILE]);
+    }
+    if let Some(store) = features.cloud_file {
+        template = template.bookend("secret-file.key", &store.put(&name, "file", &name));
     }
     if features.endpoint {
         template = template.endpoint();
@@ -151,11 +188,15 @@ fn judge(pod: &Value, struck: &[Fault]) -> Outcome {
 }
 
 pub(super) fn run(number: usize, template: &Template, history: &History) -> Outcome {
-    let name = format!("soak-{number}");
+    let name = name(number);
     let began = Instant::now();
-    cloud::federate(&name, &name, "app");
+    let role = secrets::role(&name);
+    for identity in [&name, &role] {
+        cloud::federate(identity, &name, "app");
+    }
     create("/api/v1/namespaces", &json!({"metadata": {"name": name}}));
-    let annotations: Value = providers::every_identity(&name).into_iter().collect();
+    let mut annotations: Value = providers::every_identity(&name).into_iter().collect();
+    annotations[ROLE.0] = role.into();
     let team = Namespace(name.clone());
     create(
         &team.path("serviceaccounts"),

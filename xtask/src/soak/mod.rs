@@ -17,7 +17,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use node_tests::providers;
 use testkit::api::{self, text};
-use testkit::{cloud, daemon, pause, vault};
+use testkit::{cloud, daemon, pause, secrets, vault};
 
 use self::faults::{Fault, History, Victims};
 use self::outcome::Outcome;
@@ -26,6 +26,8 @@ use self::rest::AtRest;
 /// Faults are paced by Jobs and not by the clock, so that a slow machine meets as many as a fast one.
 const JOBS_PER_FAULT: usize = 10;
 const JOBS_AT_ONCE: usize = 24;
+/// Throughout, one call in this many to a cloud's secrets is throttled or fails.
+const CALLS_PER_CLOUD_FAILURE: usize = 5;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -55,7 +57,7 @@ impl Soak {
                     while running.iter().filter(|job| !job.is_finished()).count() >= JOBS_AT_ONCE {
                         pause(0.1);
                     }
-                    let template = job::template(&mut self.rng);
+                    let template = job::template(number, &mut self.rng);
                     running.push(scope.spawn(move || job::run(number, &template, history)));
                 }
                 pause(0.5 + self.rng.f64() * 2.0);
@@ -110,6 +112,7 @@ pub fn run(&Arguments { jobs, seed }: &Arguments) -> Result<()> {
     cloud::verify("a.b.c", "").ok(); // fetches the API server's keys while it is surely up
     daemon::allow_audiences();
     providers::allow_audiences();
+    secrets::stores().fails_one_in = CALLS_PER_CLOUD_FAILURE;
     let mut soak = Soak {
         victims: Victims::start(vault::Durable::start()),
         history: History::default(),

@@ -1,5 +1,6 @@
 //! The provider's half in the core: it keeps a pod's token file, and opens the sockets of its metadata endpoint.
 
+pub(crate) mod binding;
 mod redirect;
 
 use std::convert::Infallible;
@@ -11,9 +12,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use tokio::sync::watch;
 
-use super::NAME;
 use super::messages::Request;
 use super::plan::EndpointSettings;
+use super::{BOUND, NAME};
 use crate::clients::http;
 use crate::model::sandbox::Network;
 use crate::providers::keep::{Assignment, PodTask};
@@ -23,6 +24,9 @@ use crate::providers::wall::root::{Broker, Delegation, Listening, Reply, Worker}
 const PORTS: Range<u16> = 61_169..61_185;
 
 pub(super) async fn keep(work: Assignment<'_>) -> Infallible {
+    if let Some(binding) = work.grant.detail(BOUND) {
+        binding::write_authority(work, &binding).await;
+    }
     let token = work.keep_token(NAME);
     let (Some(settings), Some(file)) = (super::endpoint_of(work.grant), &work.grant.token) else {
         return token.await;

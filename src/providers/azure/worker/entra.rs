@@ -78,6 +78,30 @@ async fn with_retries<F: Future<Output = Result<Issued, Attempt>>>(
     }
 }
 
+/// The body of a request for an access token.
+pub(crate) fn exchange_form(
+    client: &str,
+    resource: &str,
+    assertion: &str,
+) -> [(&'static str, String); 5] {
+    // A resource's trailing slash is part of its name, so `//.default` is right.
+    let scope = format!(
+        "{}/.default",
+        resource.strip_suffix("/.default").unwrap_or(resource)
+    );
+    [
+        ("grant_type", "client_credentials"),
+        ("client_id", client),
+        (
+            "client_assertion_type",
+            "urn:ietf:params:oauth:client-assertion-type:jwt-bearer",
+        ),
+        ("client_assertion", assertion),
+        ("scope", &scope),
+    ]
+    .map(|(name, value)| (name, value.into()))
+}
+
 /// Calls go out from the host, by its DNS, and through the proxy that `HTTPS_PROXY` and `NO_PROXY` name.
 pub struct Entra {
     client: Reloading,
@@ -110,21 +134,7 @@ impl Entra {
             let tls = tls::config_with(&Trust::Public(ca_file.as_deref()), None, &read)?;
             Ok(tls::client(tls).dns_resolver(Resolver::new(self.outside.clone())))
         })?;
-        // A resource's trailing slash is part of its name, so `//.default` is right.
-        let scope = format!(
-            "{}/.default",
-            resource.strip_suffix("/.default").unwrap_or(resource)
-        );
-        let form = [
-            ("grant_type", "client_credentials"),
-            ("client_id", client),
-            (
-                "client_assertion_type",
-                "urn:ietf:params:oauth:client-assertion-type:jwt-bearer",
-            ),
-            ("client_assertion", assertion),
-            ("scope", &scope),
-        ];
+        let form = exchange_form(client, resource, assertion);
         let url = spec
             .authority
             .join([spec.tenant.as_str(), "oauth2", "v2.0", "token"]);

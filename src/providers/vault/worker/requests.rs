@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::model::time::Moment;
+use crate::providers::references::worker::Occasion;
 use crate::providers::vault::secrets::Target;
 use crate::providers::vault::template::Call;
 
@@ -18,18 +19,6 @@ pub(crate) struct Request {
     pub wants_token: bool,
     pub occasion: Occasion,
     pub reply: oneshot::Sender<Result<Reply, String>>,
-}
-
-/// The start that a request is for.
-#[derive(Clone, Copy)]
-pub(crate) struct Occasion {
-    /// When it was first asked about. There is a request for it again for as long as it waits.
-    pub asked: Moment,
-    pub is_restart: bool,
-    /// The last answer for it was a failure.
-    pub is_retry: bool,
-    /// What Vault has said since then is current. At zero, all that the session holds is.
-    pub current_since: Moment,
 }
 
 impl Occasion {

@@ -69,7 +69,7 @@ fn start(container: &str, variables: &[(&str, &str)]) -> Question {
     let owned = variables
         .iter()
         .map(|&(name, value)| (name.into(), value.into()));
-    Question::about(container, 0, owned)
+    Question::about(Syntax::Vault, container, 0, &owned.collect())
 }
 
 #[test]

@@ -7,6 +7,7 @@ use serde_json::value::RawValue;
 use crate::model::pod::{Container, Pairs};
 use crate::model::{limits, text};
 use crate::providers::questions::Question;
+use crate::providers::references::worker::sizes::{add_size, check_passable};
 use crate::providers::vault::template::{Call, Rendered, Template};
 use crate::providers::vault::worker::requests::{Reply, Unanswered};
 use crate::providers::vault_env::plan::Settings;
@@ -241,18 +242,6 @@ impl Values<'_> {
     }
 }
 
-fn add_size(size: usize, more: usize) -> Result<usize, String> {
-    let size = size + more;
-    if size > limits::ENVIRONMENT_BYTES {
-        return Err(format!(
-            "its secrets come to over {} KiB, and so large a container can keep plugins from registering with \
-             containerd; give it large secrets as files",
-            limits::ENVIRONMENT_BYTES >> 10
-        ));
-    }
-    Ok(size)
-}
-
 fn members(json: &str) -> Members<'_> {
     serde_json::from_str(json).unwrap_or_default()
 }
@@ -293,19 +282,6 @@ fn output_of(template: &Template, rendered: &[(Template, Rendered)]) -> Result<S
 /// As Vault writes it in JSON.
 fn escaped(text: &str) -> String {
     text.replace('<', r"\u003c").replace('>', r"\u003e")
-}
-
-fn check_passable(name: &str, value: &str) -> Result<(), String> {
-    if value.contains('\0') {
-        return Err("its value holds a NUL, which no variable can".into());
-    }
-    if name.len() + value.len() + 2 > limits::VARIABLE_BYTES {
-        return Err(format!(
-            "its value is over the {} bytes that Linux passes for a variable",
-            limits::VARIABLE_BYTES
-        ));
-    }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -100,6 +100,11 @@ impl Worker {
         self.supervisor.allow_server(address);
     }
 
+    /// The same, for every host below one of the operator's domains.
+    pub(crate) fn allow_domain(&self, domain: &str) {
+        self.supervisor.allow_domain(domain);
+    }
+
     /// Ends the worker for good, so that another daemon's can take over its sessions and its ports.
     pub(crate) async fn retire(&self) {
         let _ = timeout(DRAIN_TIME, self.supervisor.retire()).await;

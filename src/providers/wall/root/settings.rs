@@ -25,6 +25,7 @@ pub(super) fn of(config: &Config) -> Settings {
         &config.vault.client_cert_file,
         &config.vault.client_key_file,
         &config.azure.ca_file,
+        &config.aws.ca_file,
     ];
     let files = paths.into_iter().flatten().map(|path| {
         let content = tls::read(path).map_err(|error| format!("{error:#}"));
@@ -33,6 +34,7 @@ pub(super) fn of(config: &Config) -> Settings {
     Settings {
         vault: config.vault.clone(),
         azure_ca_file: config.azure.ca_file.clone(),
+        aws_ca_file: config.aws.ca_file.clone(),
         files: files.collect(),
     }
 }

@@ -44,6 +44,8 @@ pub(super) struct Supervisor {
     servers: Servers,
     /// Hosts that stored plans name.
     planned_hosts: Mutex<BTreeSet<String>>,
+    /// Every host below one of these counts too. Each starts with a dot.
+    planned_domains: Mutex<BTreeSet<String>>,
     /// The worker's ends of new links.
     new_links: mpsc::UnboundedSender<OwnedFd>,
     open_links: watch::Sender<usize>,
@@ -80,6 +82,7 @@ impl Supervisor {
             config,
             servers,
             planned_hosts: Mutex::default(),
+            planned_domains: Mutex::default(),
             new_links,
             open_links: watch::Sender::new(0),
             retirement: CancellationToken::new(),
@@ -96,6 +99,16 @@ impl Supervisor {
     pub(super) fn allow_server(&self, address: &Address) {
         let host = address.url().host_str().map(String::from);
         self.planned_hosts.lock().extend(host);
+    }
+
+    pub(super) fn allow_domain(&self, domain: &str) {
+        self.planned_domains.lock().insert(format!(".{domain}"));
+    }
+
+    fn is_planned(&self, host: &str) -> bool {
+        let domains = self.planned_domains.lock();
+        self.planned_hosts.lock().contains(host)
+            || domains.iter().any(|domain| host.ends_with(domain))
     }
 
     /// Never resolves once the worker has retired.
@@ -215,7 +228,7 @@ impl Supervisor {
             NodeRequest::LookUp(host) => {
                 let is_listed = settings::names_host(&self.config.borrow(), &host);
                 ensure!(
-                    is_listed || self.planned_hosts.lock().contains(&host),
+                    is_listed || self.is_planned(&host),
                     "{} is no server that the operator has named",
                     text::quote(&host)
                 );

@@ -97,6 +97,7 @@ fn apply(settings: Settings, outside: &ThroughCore, configs: &watch::Sender<Arc<
         ..Config::default()
     };
     config.azure.ca_file = settings.azure_ca_file;
+    config.aws.ca_file = settings.aws_ca_file;
     configs.send_replace(Arc::new(config));
 }
 

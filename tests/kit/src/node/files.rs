@@ -7,6 +7,7 @@ use anyhow::Result;
 use serde_json::json;
 
 use super::{ADDRESS, CA, FOLDER, KUBECONFIG, NAME};
+use crate::cloud::SNI_NAME;
 use crate::{command, image, run};
 
 /// The settings for OOM scores and open files let the node run without CAP_SYS_RESOURCE.
@@ -36,9 +37,12 @@ pub fn containerd_config(nri: bool) -> String {
 const NEW_KEY: &str =
     "openssl req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256";
 
-/// A certificate from the node's authority, and its key, as one PEM text. It is good for the node's addresses.
+/// A certificate from the node's authority, and its key, as one PEM text. It is good for the node's addresses, and the stand-ins' names.
 pub fn issue_certificate(subject: &str) -> Result<String> {
-    let names = format!("subjectAltName=IP:{ADDRESS},IP:127.0.0.1,DNS:vault.vault.svc");
+    let names = format!(
+        "subjectAltName=IP:{ADDRESS},IP:127.0.0.1,DNS:vault.vault.svc,DNS:{SNI_NAME},\
+         DNS:login.microsoftonline.com,DNS:*.vault.azure.net,DNS:*.eu-west-1.amazonaws.com"
+    );
     let line = format!(
         "{NEW_KEY} -CA {CA} -CAkey {FOLDER}/ca.key -addext basicConstraints=CA:FALSE -addext {names} -keyout - -subj {subject}"
     );

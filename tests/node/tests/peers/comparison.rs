@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use node_tests::secrets::POD_IDENTITY;
 use serde_json::{Value, json};
 use testkit::api::{self, Namespace, Pod};
-use testkit::peers::{Provider, Webhook};
+use testkit::peers::{self, Provider, Webhook};
 use testkit::{cloud, daemon, from_base64, in_parallel, laptop, until_true, vault};
 
 use crate::manifests::{self, Manifest};
-use crate::{OWN_AUDIENCE, start_bookend};
+use crate::{OTHER_AUDIENCES, start_bookend};
 
 /// The sorted lines of each container's report, by `pod/container`.
 type Reports = BTreeMap<String, Vec<String>>;
@@ -19,12 +20,17 @@ fn comparable(content: &str) -> String {
         let (status, _) = vault::call("POST", "auth/token/lookup", &json!({"token": content}));
         return format!("a Vault token, whose lookup gives {status}");
     }
-    let mut audiences = daemon::AUDIENCES.into_iter().chain([OWN_AUDIENCE]);
+    let mut audiences = daemon::AUDIENCES.into_iter().chain(OTHER_AUDIENCES);
     let Some(mut claims) = audiences.find_map(|audience| cloud::verify(content, audience).ok())
     else {
         return format!("{content:?}");
     };
-    claims["life"] = (claims["exp"].as_u64().unwrap() - claims["iat"].as_u64().unwrap()).into();
+    let life = claims["exp"].as_u64().unwrap() - claims["iat"].as_u64().unwrap();
+    // The webhook picks the life of Pod Identity's token at random.
+    claims["life"] = match claims["aud"][0] == cloud::AGENT_AUDIENCE {
+        true if (22 * 3600..=24 * 3600).contains(&life) => "22 to 24 hours".into(),
+        _ => life.into(),
+    };
     assert!(
         claims["kubernetes.io"]["pod"]["uid"].take().is_string(),
         "it is bound to a pod"
@@ -156,6 +162,10 @@ fn compare(provider: Provider, program: &str) {
     for manifest in &manifests {
         team.account(&manifest.name, &manifest.account_annotations);
     }
+    let opting_in = manifests
+        .iter()
+        .filter(|manifest| manifest.account_annotations.contains(&POD_IDENTITY));
+    peers::associate(&team.0, opting_in.map(|manifest| manifest.name.as_str()));
     let all: Vec<_> = manifests.iter().collect();
     // Each way to ask, and each shape, at least once.
     let some: Vec<_> = manifests.iter().step_by(3).collect();

@@ -1,5 +1,6 @@
 //! The manifests of the comparison: each shape of pod, with each way to ask a provider.
 
+use node_tests::secrets::{BINDING, POD_IDENTITY};
 use serde_json::{Value, json};
 use testkit::peers::Provider;
 use testkit::pod::*;
@@ -10,7 +11,7 @@ use crate::OWN_AUDIENCE;
 /// Prints a line for each of the providers' variables and files, as the container's first process sees them.
 const REPORT: &str = r#"
 tr '\0' '\n' </proc/$$$$/environ | grep -E '^(AZURE|AWS|VAULT)_' | sed 's/^/variable /' || true
-for folder in /var/run/secrets/azure /var/run/secrets/eks.amazonaws.com /vault /etc/app; do
+for folder in /var/run/secrets/azure /var/run/secrets/*eks.amazonaws.com /vault /etc/app; do
     find -L $folder -type f ! -path '*/..*' 2>/dev/null | while read -r file; do
         echo "file $(stat -Lc '%n %a %u:%g' "$file") $(base64 -w0 <"$file" 2>/dev/null || echo unreadable)"
     done
@@ -126,6 +127,7 @@ fn requests(provider: Provider) -> Vec<Request> {
                 &[("azure.workload.identity/skip-containers", "other")],
             ),
             own_variable("own-client", "AZURE_CLIENT_ID"),
+            on_pod("binding", &[BINDING]),
         ],
         Provider::Eks => vec![
             on_pod("default", &[]),
@@ -141,6 +143,11 @@ fn requests(provider: Provider) -> Vec<Request> {
             on_pod("skip", &[("eks.amazonaws.com/skip-containers", "other")]),
             own_variable("own-region", "AWS_REGION"),
             own_variable("own-role", "AWS_ROLE_ARN"),
+            on_account("agent", &[POD_IDENTITY]),
+            Request {
+                account_annotations: &[POD_IDENTITY],
+                ..own_variable("own-agent", "AWS_CONTAINER_CREDENTIALS_FULL_URI")
+            },
         ],
         Provider::Vault => vec![
             on_pod("default", &[("agent-inject-secret-app", "secret/app")]),

@@ -4,4 +4,5 @@ mod agent;
 mod budgets;
 mod credentials;
 mod providers;
+mod secrets;
 mod vault_faults;

@@ -73,7 +73,6 @@ fn each_example_gives_its_variables_and_its_token() {
         &[
             ("pod-identity.alibabacloud.com/role-name", "reader"),
             ("databricks.example/client-id", "0123-abcd"),
-            ("pod-identity.example/enabled", "true"),
         ],
     );
     team.account("wrong", &[("acme.example/role", "Not A Role")]);
@@ -84,10 +83,6 @@ fn each_example_gives_its_variables_and_its_token() {
     for (variable, audience) in [
         ("ALIBABA_CLOUD_OIDC_TOKEN_FILE", "sts.aliyuncs.com"),
         ("DATABRICKS_OIDC_TOKEN_FILEPATH", "databricks"),
-        (
-            "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
-            "pods.eks.amazonaws.com",
-        ),
     ] {
         cloud::verify(
             pod.exec("app", &format!("cat ${variable}")).trim(),
@@ -95,14 +90,10 @@ fn each_example_gives_its_variables_and_its_token() {
         )
         .unwrap();
     }
-    // The address is only compared. Nothing in this pod calls it.
-    let shown = pod.exec(
-        "app",
-        "echo $ALIBABA_CLOUD_ROLE_ARN $DATABRICKS_CLIENT_ID $AWS_CONTAINER_CREDENTIALS_FULL_URI",
-    );
+    let shown = pod.exec("app", "echo $ALIBABA_CLOUD_ROLE_ARN $DATABRICKS_CLIENT_ID");
     assert_eq!(
         shown.trim(),
-        "acs:ram::1234567890123456:role/reader 0123-abcd http://169.254.170.23/v1/credentials"
+        "acs:ram::1234567890123456:role/reader 0123-abcd"
     );
     wrong.event("must match [a-z0-9-]+");
 }

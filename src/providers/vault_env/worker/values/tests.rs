@@ -1,4 +1,5 @@
 use super::*;
+use crate::model::pod::Syntax;
 use crate::model::pod::tests::from_yaml;
 use crate::model::time::Moment;
 use crate::providers::vault::secrets::Target;
@@ -30,7 +31,12 @@ fn outcome(name: &str, value: &str, from_path: &str, ignores_missing: bool) -> S
         from_paths: Vec::from_iter(reference::read(from_path, None)),
         ..Settings::default()
     };
-    let question = Question::about("app", 0, [(name.into(), value.into())].into_iter());
+    let question = Question::about(
+        Syntax::Vault,
+        "app",
+        0,
+        &[(name.into(), value.into())].into(),
+    );
     let wanted = Wanted::new(&question, &settings).unwrap();
     let reply = Reply {
         answers: wanted

@@ -8,6 +8,7 @@ use node_tests::team;
 use serde_json::{Value, json};
 use testkit::api::{Pod, text};
 use testkit::daemon::{self, Daemon};
+use testkit::frozen::Frozen;
 use testkit::pod::*;
 use testkit::{until_true, vault};
 
@@ -29,7 +30,7 @@ fn with_a_slow_vault_a_container_starts_after_an_init_container_and_at_a_restart
         std::thread::sleep(Duration::from_millis(500));
         None
     });
-    let _daemon = Daemon::start(config(json!({"address": address, "renderInterval": "1s"})));
+    let daemon = Daemon::start(config(json!({"address": address, "renderInterval": "1s"})));
     let store = |value| vault::write("secret/data/slow", &json!({"data": {"v": value}}));
     store("first");
     let secret = [("SECRET", "vault:secret/data/slow#v")];
@@ -58,6 +59,8 @@ fn with_a_slow_vault_a_container_starts_after_an_init_container_and_at_a_restart
     assert!(["first", "second"].contains(&secret.trim()), "{secret}");
 
     one_try.reaches("app", "running");
+    // A worker on a busy node can be as slow as this.
+    let _frozen = Frozen::new(daemon.worker().unwrap());
     let last = one_try.exec("app", "echo $SECRET; touch /tmp/sick");
     until_restarted(&one_try);
     assert_eq!(one_try.exec("app", "echo $SECRET"), last);

@@ -1,9 +1,9 @@
 //! What has to be done before a container that starts can have an answer that the session holds. Pure.
 
 use crate::model::time::Moment;
+use crate::providers::references::worker::Occasion;
 use crate::providers::vault::template::Verb;
 use crate::providers::vault::worker::failure::Failure;
-use crate::providers::vault::worker::requests::Occasion;
 use crate::providers::vault::worker::session::Held;
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,4 +1,5 @@
 use super::*;
+use crate::model::pod::Syntax;
 use crate::model::pod::tests::from_yaml;
 use crate::providers::budget::PodBudget;
 use crate::providers::budget::tests::{budget, budgets};
@@ -13,7 +14,7 @@ fn pod() -> Pod {
 
 fn question(container: &str, restart_count: u32) -> Question {
     let variables = [("A".into(), "vault:a#k".into())];
-    Question::about(container, restart_count, variables.into_iter())
+    Question::about(Syntax::Vault, container, restart_count, &variables.into())
 }
 
 fn values(bytes: usize) -> Result<(Injection, Moment), String> {
@@ -47,12 +48,18 @@ fn an_answer_stands_and_is_kept_current_until_it_is_taken() {
     let mut waiting = Waiting::new(&pod, budget().variables.hold(), at(0));
     let restart = question("a", 1);
     waiting.ask(restart.clone(), at(0));
-    assert!(waiting.note_delay(&restart).unwrap().result.is_err());
+    assert!(
+        waiting
+            .note_delay(&restart, "Vault")
+            .unwrap()
+            .result
+            .is_err()
+    );
     let answer = waiting.settle(&restart, values(1), at(4)).unwrap();
     assert_eq!((answer.until, waiting.trouble()), (Moment::NEVER, None));
 
     assert!(matches!(waiting.next(at(5)), Next::WaitUntil(due) if due == at(14)));
-    assert!(waiting.note_delay(&restart).is_none());
+    assert!(waiting.note_delay(&restart, "Vault").is_none());
     let again = answer_next(&mut waiting, at(14));
     assert_eq!((again.asked, again.current_since), (at(0), at(9)));
 
@@ -107,7 +114,7 @@ fn a_pods_containers_have_one_budget_in_which_a_restart_takes_no_more() {
     serve(&mut waiting, "f", 100).unwrap();
 
     let reference = ("A".into(), format!("vault:a#{}", "k".repeat(1_000_000)));
-    let large = Question::about("g", 0, [reference].into_iter());
+    let large = Question::about(Syntax::Vault, "g", 0, &[reference].into());
     assert!(waiting.ask(large, at(0)).unwrap().result.is_err());
     assert!(!waiting.starts.contains_key("g"));
 }
@@ -127,37 +134,6 @@ fn pods_that_use_up_the_nodes_budget_hold_up_no_ordinary_pod() {
 
     greedy[0].note_creation("a");
     serve(&mut greedy[39], "a", 1 << 20).unwrap();
-}
-
-#[test]
-fn only_a_restart_with_one_try_gets_its_last_values_while_vault_gives_none() {
-    let pod = from_yaml("spec: {restartPolicy: OnFailure, containers: [{name: a}]}");
-    let other_references = [("B".into(), "vault:b#k".into())];
-    for (bytes, restart, has_one_try, want) in [
-        (10, question("a", 1), true, true),
-        (10, question("a", 1), false, false),
-        (KEPT_VARIABLE_BYTES, question("a", 1), true, false),
-        (
-            10,
-            Question::about("a", 1, other_references.into_iter()),
-            true,
-            false,
-        ),
-    ] {
-        let mut waiting = Waiting::new(&pod, budget().variables.hold(), at(0));
-        serve(&mut waiting, "a", bytes).unwrap();
-        waiting.note_creation("a");
-        waiting.ask(restart.clone(), at(50));
-        if has_one_try {
-            waiting.note_one_try("a");
-        }
-        assert_eq!(waiting.last_values("a", at(50)).is_some(), want);
-        let mut starts_at = |now| {
-            let answer = waiting.settle(&restart, Err("sealed".into()), now);
-            answer.unwrap().result.is_ok()
-        };
-        assert_eq!([starts_at(at(51)), starts_at(at(52))], [want, false]);
-    }
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The starts of one pod that have yet to take their values: what each is answered, and when that is worked out again. Pure.
 //!
 //! Kubelet tries a refused container again after anything from a second to five minutes, and a handler cannot wait for a
-//! slow Vault. So an answer stands until its container has taken it, and is kept current meanwhile.
+//! slow store. So an answer stands until its container has taken it, and is kept current meanwhile.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,28 +9,35 @@ use std::time::Duration;
 
 use vecmap::VecMap;
 
-use super::one_try::has_one_try;
-use crate::model::limits::{HELD_VARIABLE_BYTES, KEPT_VARIABLE_BYTES};
+use crate::model::limits::HELD_VARIABLE_BYTES;
 use crate::model::pod::Pod;
-use crate::model::runs::State;
 use crate::model::time::{Backoff, Moment};
 use crate::providers::budget::Hold;
 use crate::providers::keep::WAITING_POD_RETRY;
 use crate::providers::plan::Injection;
 use crate::providers::questions::{Answer, Question, size_of_variables};
-use crate::providers::vault::worker::requests::Occasion;
 
 /// The range of the pause before a good answer is worked out again.
 const SHORTEST_REFRESH: Duration = Duration::from_secs(1);
 const LONGEST_REFRESH: Duration = Duration::from_secs(10);
-/// For this long, what Vault has said for one container is current for those that start beside it.
+/// For this long, what the store has said for one container is current for those that start beside it.
 const SHARED_FOR: Duration = Duration::from_secs(5);
 /// A good answer that is not taken for this long is withdrawn. It is more than kubelet's longest pause between tries.
 const PATIENCE: Duration = Duration::from_secs(360);
 /// How long a question that there is no room for stays refused. It is not kept, so the container has to ask again.
 const TURNED_AWAY_FOR: Duration = Duration::from_secs(20);
-/// Such a try is over by then, since the runtime gives a handler no longer.
-const ONE_TRY_LASTS: Duration = Duration::from_secs(2);
+
+/// The start that a request is for.
+#[derive(Clone, Copy)]
+pub(crate) struct Occasion {
+    /// When it was first asked about. There is a request for it again for as long as it waits.
+    pub asked: Moment,
+    pub is_restart: bool,
+    /// The last answer for it was a failure.
+    pub is_retry: bool,
+    /// What the store has said since then is current. At zero, all that the provider holds is.
+    pub current_since: Moment,
+}
 
 struct Start {
     question: Arc<Question>,
@@ -40,21 +47,6 @@ struct Start {
     /// When it was first answered well, if its last answer is good.
     good_since: Option<Moment>,
     value_bytes: usize,
-    has_one_try: bool,
-    /// The last run's, until there is a good answer.
-    kept: Option<Box<Kept>>,
-}
-
-/// What a container has been created with. The runtime holds it now.
-struct Given {
-    bytes: usize,
-    kept: Option<Box<Kept>>,
-}
-
-/// A container's values, and the digest of the references that they are for.
-struct Kept {
-    digest: u64,
-    injection: Injection,
 }
 
 /// Containers that start together: one init container, or all of the others.
@@ -74,7 +66,8 @@ pub(super) enum Next {
 pub(super) struct Waiting<'a> {
     pod: &'a Pod,
     starts: BTreeMap<String, Start>,
-    given: VecMap<String, Given>,
+    /// The bytes that each container has been created with. The runtime holds them now.
+    given: VecMap<String, usize>,
     troubles: BTreeMap<String, String>,
     stage: Stage,
     room: Hold,
@@ -132,7 +125,7 @@ impl<'a> Waiting<'a> {
 
     fn add(&mut self, question: Question, current_since: Moment, now: Moment) -> Option<Answer> {
         let question = Arc::new(question);
-        let given = self.given.remove(&question.container);
+        self.given.remove(&question.container);
         let start = Start {
             question: question.clone(),
             occasion: Occasion {
@@ -146,8 +139,6 @@ impl<'a> Waiting<'a> {
             backoff: Backoff::new(Duration::from_millis(500), WAITING_POD_RETRY),
             good_since: None,
             value_bytes: 0,
-            has_one_try: false,
-            kept: given.and_then(|given| given.kept),
         };
         self.troubles.remove(&question.container);
         self.starts.insert(question.container.clone(), start);
@@ -158,12 +149,7 @@ impl<'a> Waiting<'a> {
 
     pub(super) fn note_creation(&mut self, container: &str) {
         if let Some(start) = self.remove(container) {
-            let of_kept = |kept: &Kept| size_of_variables(&kept.injection.env);
-            let given = Given {
-                bytes: start.kept.as_deref().map_or(start.value_bytes, of_kept),
-                kept: start.kept,
-            };
-            self.given.insert(container.into(), given);
+            self.given.insert(container.into(), start.value_bytes);
             self.given.shrink_to_fit();
         }
     }
@@ -215,9 +201,7 @@ impl<'a> Waiting<'a> {
         };
         match self.charge().and(result) {
             Ok((injection, until)) => {
-                let kept = self.copy_to_keep(question, &injection);
                 let start = self.start_mut(question)?;
-                start.kept = kept;
                 let half_life = until.since(now) / 2;
                 start.due = now.plus(half_life.clamp(SHORTEST_REFRESH, LONGEST_REFRESH));
                 start.good_since.get_or_insert(now);
@@ -238,58 +222,15 @@ impl<'a> Waiting<'a> {
                 start.value_bytes = 0;
                 // To hold less never fails.
                 let _ = self.charge();
-                let failure = self.failure(question, why, Moment::NEVER);
-                self.last_values(question.container.as_str(), now)
-                    .or(Some(failure))
+                Some(self.failure(question, why, Moment::NEVER))
             }
         }
     }
 
-    fn copy_to_keep(&self, question: &Question, injection: &Injection) -> Option<Box<Kept>> {
-        let name = &question.container;
-        let others = self.starts.iter().filter(|(other, _)| *other != name);
-        let of_starts = others.map(|(_, start)| &start.kept);
-        let of_given = self.given.values().map(|given| &given.kept);
-        let all = of_starts.chain(of_given).flatten();
-        let bytes: usize = all
-            .map(|kept| &kept.injection)
-            .chain([injection])
-            .map(|injection| size_of_variables(&injection.env))
-            .sum();
-        let is_worth_keeping =
-            has_one_try(self.pod, name, State::Unknown) && bytes <= KEPT_VARIABLE_BYTES;
-        is_worth_keeping.then(|| {
-            Box::new(Kept {
-                digest: question.digest,
-                injection: injection.clone(),
-            })
-        })
-    }
-
-    /// Kubelet will not try this container again, so a refusal would be worse than old values.
-    pub(super) fn note_one_try(&mut self, container: &str) {
-        if let Some(start) = self.starts.get_mut(container) {
-            start.has_one_try = true;
-        }
-    }
-
-    /// The last run's values, for a container that is in its one try and has no better answer.
-    pub(super) fn last_values(&self, container: &str, now: Moment) -> Option<Answer> {
-        let start = self.starts.get(container)?;
-        let kept = start.kept.as_ref()?;
-        let until = start.occasion.asked.plus(ONE_TRY_LASTS);
-        let is_needed = start.has_one_try && start.good_since.is_none() && now < until;
-        (is_needed && kept.digest == start.question.digest).then(|| Answer {
-            question: start.question.id(),
-            until,
-            result: Ok(kept.injection.clone()),
-        })
-    }
-
     /// A good answer stands while the next is on its way. With none, the pod's events should say why it waits.
-    pub(super) fn note_delay(&mut self, question: &Question) -> Option<Answer> {
+    pub(super) fn note_delay(&mut self, question: &Question, store: &str) -> Option<Answer> {
         let has_good_answer = self.start_mut(question)?.good_since.is_some();
-        let why = "Vault is slow to answer".into();
+        let why = format!("{store} is slow to answer");
         (!has_good_answer).then(|| self.failure(question, why, Moment::NEVER))
     }
 
@@ -316,7 +257,7 @@ impl<'a> Waiting<'a> {
         let held: usize = each
             .map(|start| start.question.size() + start.value_bytes)
             .sum();
-        let given: usize = self.given.values().map(|given| given.bytes).sum();
+        let given: usize = self.given.values().sum();
         if held + given > HELD_VARIABLE_BYTES.pod {
             return Err(format!(
                 "the variables of the pod's containers are over the limit of {} MiB in all; give them large secrets as files",
