@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use testkit::node::{self, Node};
-use testkit::{image, in_parallel, peers, tools, vault};
+use testkit::{csi, image, in_parallel, peers, tools, vault};
 
 use crate::build::{self, Programs};
 use crate::phases::timed;
@@ -54,8 +54,8 @@ struct Suite {
     /// Otherwise it runs only on the first containerd.
     on_every_containerd: bool,
     occasion: Occasion,
-    /// CI repeats only these tests on the other containerds, since they depend most on its version. Empty means all.
-    repeated_in_ci: &'static [&'static str],
+    /// CI repeats only these tests on the other containerds, since they depend most on its version. An empty list means all.
+    repeated_in_ci: Option<&'static [&'static str]>,
 }
 
 impl Suite {
@@ -68,14 +68,14 @@ impl Suite {
             starts_with_nri: true,
             on_every_containerd: false,
             occasion: Occasion::Always,
-            repeated_in_ci: &[],
+            repeated_in_ci: Some(&[]),
         }
     }
 }
 
 /// The long ones come first, mixed so that some wait while others compute. On the first containerd,
 /// `shared-by-chart` stands for `shared`.
-const SUITES: [Suite; 11] = [
+const SUITES: [Suite; 12] = [
     Suite::new("services", Work::Tests("services", "--test-threads=1")),
     Suite {
         starts_with_nri: false,
@@ -83,19 +83,13 @@ const SUITES: [Suite; 11] = [
     },
     Suite {
         on_every_containerd: true,
-        repeated_in_ci: &["gate::", "large::", "both_plugins_come_back"],
+        repeated_in_ci: None,
         ..Suite::new("alone", Work::Tests("alone", "--test-threads=1"))
     },
-    Suite::new("soak", Work::Soak),
     Suite {
-        needs: &[LateBuild {
-            name: "cargo install",
-            variable: "BOOKEND_INSTALLED",
-            make: build::installs,
-        }],
-        starts_with_nri: false,
         on_every_containerd: true,
-        ..Suite::new("install", Work::Tests("install", "--test-threads=1"))
+        repeated_in_ci: Some(&["gate::", "large::", "both_plugins_come_back"]),
+        ..Suite::new("faults", Work::Tests("faults", "--test-threads=1"))
     },
     Suite {
         needs: &[LateBuild {
@@ -107,6 +101,17 @@ const SUITES: [Suite; 11] = [
             "other-builds",
             Work::Tests("other_builds", "--test-threads=1"),
         )
+    },
+    Suite::new("soak", Work::Soak),
+    Suite {
+        needs: &[LateBuild {
+            name: "cargo install",
+            variable: "BOOKEND_INSTALLED",
+            make: build::installs,
+        }],
+        starts_with_nri: false,
+        on_every_containerd: true,
+        ..Suite::new("install", Work::Tests("install", "--test-threads=1"))
     },
     Suite {
         needs: &[
@@ -131,7 +136,7 @@ const SUITES: [Suite; 11] = [
     },
     Suite {
         on_every_containerd: true,
-        repeated_in_ci: &["identity::"],
+        repeated_in_ci: Some(&["identity::"]),
         ..Suite::new(
             "shared",
             Work::Tests("shared", "--test-threads=6 --skip by_chart"),
@@ -147,14 +152,14 @@ const SUITES: [Suite; 11] = [
         occasion: Occasion::OnIdleMachine,
         ..Suite::new(
             "gate-gap",
-            Work::Tests("alone", "--ignored --test-threads=1"),
+            Work::Tests("faults", "--ignored --test-threads=1"),
         )
     },
 ];
 
 #[derive(clap::Args)]
 pub struct Choice {
-    /// Only these of: alone, services, other-builds, keep-alive, churn, soak, shared, shared-by-chart, install, manual, gate-gap
+    /// Only these of: alone, faults, services, other-builds, keep-alive, churn, soak, shared, shared-by-chart, install, manual, gate-gap
     #[arg(long, value_delimiter = ',')]
     suite: Vec<String>,
     /// Only these of: 1.7, 2, or a folder [default: $BOOKEND_CONTAINERD, or else 1.7 and 2]
@@ -280,8 +285,12 @@ pub fn on_node(name: &str, nri: bool, work: impl FnOnce() -> Result<()>) -> Resu
         version(&containerd)?
     );
     let node = parts.node(name, &containerd, nri)?;
+    let csi = std::env::var_os(csi::VARIABLE)
+        .map(std::path::absolute)
+        .transpose()?;
     let status = node
         .command(&std::env::current_exe()?)
+        .envs(csi.map(|folder| (csi::VARIABLE, folder)))
         .args(std::env::args_os().skip(1))
         .envs(peers.map(|folder| (peers::VARIABLE, folder)))
         .status()?;
@@ -450,11 +459,11 @@ fn run_suites(choice: &Choice, runner: &Runner<'_>) -> Result<()> {
         runs.partition(|(suite, _)| suite.occasion == Occasion::OnIdleMachine);
     let mut results = in_parallel(SUITES_AT_ONCE, others, |(suite, containerd)| {
         let is_repeat = choice.is_for_ci && *containerd != containerds[0];
-        runner.run(
-            suite,
-            containerd,
-            if is_repeat { suite.repeated_in_ci } else { &[] },
-        )
+        match (is_repeat, suite.repeated_in_ci) {
+            (false, _) => runner.run(suite, containerd, &[]),
+            (true, Some(only)) => runner.run(suite, containerd, only),
+            (true, None) => Ok(()),
+        }
     });
     results.extend(
         timed

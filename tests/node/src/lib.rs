@@ -2,6 +2,7 @@
 //!
 //! - `shared`: tests that run side by side against one daemon, started by hand or installed by the chart.
 //! - `alone`: tests that start their own daemons and disturb the node, one at a time.
+//! - `faults`: the same, for the gate and for what goes away: the daemon, containerd and the API server.
 //! - `services`: the same, for credentials and Vault's faults, on one containerd.
 //! - `other_builds`: the same, for the released program, one more provider, and a worker that tries to break out.
 //! - `keep_alive`: sidecars behind the init, beside native ones. It needs containerd 2.2 or later.
@@ -13,6 +14,7 @@
 pub mod agent;
 pub mod holds;
 pub mod keep_alive;
+pub mod long_stop;
 pub mod providers;
 pub mod restarts;
 pub mod secrets;

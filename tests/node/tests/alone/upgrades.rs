@@ -4,14 +4,13 @@ use std::fs;
 use std::time::Instant;
 
 use nix::sys::signal::Signal;
+use node_tests::long_stop::LongStop;
 use node_tests::{UNTIL_TOLD, needs_identity, server, stored, team, tell};
 use serde_json::{Value, json};
 use testkit::api::text;
 use testkit::daemon::{self, Daemon};
 use testkit::pod::*;
 use testkit::{must, pause, until, until_true, vault};
-
-use crate::LongStop;
 
 fn job() -> Template {
     Template::new([

@@ -4,6 +4,7 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
+use node_tests::long_stop::LongStop;
 use node_tests::{needs_identity, team};
 use serde_json::json;
 use testkit::api::{self, Namespace};
@@ -13,8 +14,6 @@ use testkit::node::incidents::Disturbance;
 use testkit::node::{self, Service, containerd_logged};
 use testkit::pod::*;
 use testkit::{WAIT_LIMIT, must, pause, status_field, until_true};
-
-use crate::LongStop;
 
 const CONTAINERD_CONFIG: &str = "/etc/containerd/config.toml";
 const GAVE_UP_ON_GATE: &str = "closing plugin 99-bookend-gate";
