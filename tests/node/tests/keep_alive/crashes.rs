@@ -20,7 +20,7 @@ const NEEDS_SECOND_RUN: &str = "
     echo once >>/out/working
     until [ -e /out/crashed ]; do sleep 0.1; done
     sleep 1
-    for try in $(seq 30); do wget -qO- 127.0.0.1:5432 && exit 0; sleep 1; done
+    for try in $(seq 30); do wget -qO- 127.0.0.1:5432 2>/dev/null && exit 0; sleep 1; done
     exit 1";
 
 fn crashing() -> Template {

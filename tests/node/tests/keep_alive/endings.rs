@@ -104,7 +104,7 @@ fn at_an_eviction_by_kubelet() {
         node.is_some_and(|node| node["spec"]["taints"].is_null())
     });
     for pod in &pods {
-        assert_eq!(pod.get()["status"]["reason"], "Evicted");
+        pod.event("The node was low on resource");
         assert_nothing_lost(pod);
     }
 }

@@ -65,7 +65,8 @@ fn app() -> Template {
         format!(
             "global\n maxconn 20\n nbthread 1\ndefaults\n timeout connect 30s\n timeout client 30s\n timeout server 30s\nlisten db\n bind :5432\n server db {ADDRESS}:{DATABASE_PORT}"
         ),
-        "haproxy -db -f /tmp/config",
+        // As in its own image. Without a master, it has no handler for its signal.
+        "haproxy -W -db -f /tmp/config",
         json!({"tcpSocket": {"port": 5432}}),
     );
     let shipper = packaged(
