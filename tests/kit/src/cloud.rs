@@ -177,7 +177,8 @@ pub(crate) fn entra(request: &Request) -> Response {
 fn exchange(request: &Request, audience: &str) -> Response {
     delay_answer();
     let base = format!("https://{}/{TENANT}", request.header("host"));
-    if request.path == format!("/{TENANT}/v2.0/.well-known/openid-configuration") {
+    let path = request.path.split('?').next().unwrap_or_default();
+    if path == format!("/{TENANT}/v2.0/.well-known/openid-configuration") {
         let token = format!("{base}/oauth2/v2.0/token");
         let authorize = format!("{base}/oauth2/v2.0/authorize");
         return Response::new(
@@ -192,9 +193,10 @@ fn exchange(request: &Request, audience: &str) -> Response {
         )
     };
     let client = request.form("client_id");
-    let scope = request.form("scope");
+    // Microsoft's library for Go adds OpenID's own scopes.
+    let scope = request.form("scope").replace(" openid offline_access profile", "");
     let well_formed = request.method == "POST"
-        && request.path.split('?').next() == Some(&format!("/{TENANT}/oauth2/v2.0/token"))
+        && path == format!("/{TENANT}/oauth2/v2.0/token")
         && request.form("grant_type") == "client_credentials"
         && request.form("client_assertion_type")
             == "urn:ietf:params:oauth:client-assertion-type:jwt-bearer"
