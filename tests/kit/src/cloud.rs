@@ -194,7 +194,9 @@ fn exchange(request: &Request, audience: &str) -> Response {
     };
     let client = request.form("client_id");
     // Microsoft's library for Go adds OpenID's own scopes.
-    let scope = request.form("scope").replace(" openid offline_access profile", "");
+    let scope = request
+        .form("scope")
+        .replace(" openid offline_access profile", "");
     let well_formed = request.method == "POST"
         && path == format!("/{TENANT}/oauth2/v2.0/token")
         && request.form("grant_type") == "client_credentials"

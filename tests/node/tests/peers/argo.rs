@@ -178,7 +178,8 @@ fn a_workflows_step_survives_its_sidecars_crash_if_that_is_kept_alive() {
         let spec = json!({
             "entrypoint": "call", "serviceAccountName": "app", "dnsPolicy": "Default",
             "podSpecPatch": patch.to_string(),
-            "podMetadata": {"annotations": {"bookend.dev/keep-sidecars-alive": is_kept}},
+            // Argo gives a patch's container its own mount, so it would count as a main.
+            "podMetadata": {"annotations": {"bookend.dev/keep-sidecars-alive": is_kept, "bookend.dev/sidecars": "side"}},
             "templates": [step],
         });
         let workflow = json!({"apiVersion": "argoproj.io/v1alpha1", "kind": "Workflow", "metadata": {"name": name}, "spec": spec});

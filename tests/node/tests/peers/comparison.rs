@@ -78,10 +78,15 @@ fn run(team: &Namespace, manifests: &[&Manifest], check: impl Fn(&Pod) + Sync) -
     reports.into_iter().flatten().collect()
 }
 
-/// The two differences from the Vault injector that the manual lists.
+/// The differences that the manual lists.
 fn is_listed_difference(name: &str, found: &[String], by_webhook: &Reports) -> bool {
     let want = &by_webhook[name];
     let (pod, container) = name.split_once('/').unwrap();
+    // Anyone may read a binding's certificates, so they do not get the pod's fsGroup.
+    if pod.starts_with("binding-") {
+        let as_roots = |line: &String| line.replace("ca.crt 644 0:2000", "ca.crt 644 0:0");
+        return want.iter().map(as_roots).eq(found.iter().cloned());
+    }
     // An init container that comes before the agent finds no files. Under Bookend it may find the app's.
     if ["init", "native"].contains(&container) && want.is_empty() {
         let apps = &by_webhook[&format!("{pod}/app")];
