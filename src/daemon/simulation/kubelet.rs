@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
+use super::promises::GRACE_PERIOD;
 use super::script::Script;
 use super::world::{Occasion, PodState, RunId, World, between};
 use super::{api_server, containerd, promises};
@@ -76,7 +77,9 @@ async fn act_as_owner(world: &World, script: &Script) -> std::convert::Infallibl
         }
         api_server::until_up(world).await;
         api_server::change(world, uid, |pod| {
-            pod["metadata"]["deletionTimestamp"] = Moment::now().to_string().into();
+            pod["metadata"]["deletionTimestamp"] =
+                Moment::now().plus(GRACE_PERIOD).to_string().into();
+            pod["metadata"]["deletionGracePeriodSeconds"] = GRACE_PERIOD.as_secs().into();
         });
         world.with_pod(uid, |pod| {
             pod.is_deleted = true;

@@ -22,7 +22,7 @@ const TIME_TO_STOP: Duration = Duration::from_secs(3);
 const TIME_TO_NOTICE: Duration = Duration::from_secs(1);
 
 /// Whatever has failed, an init passes its signal on within the grace period, which is Kubernetes's default.
-const GRACE_PERIOD: Duration = Duration::from_secs(30);
+pub(super) const GRACE_PERIOD: Duration = Duration::from_secs(30);
 
 /// By the truth, and by what kubelet has set out to do.
 fn can_still_run(pod: &PodState, main: usize) -> bool {

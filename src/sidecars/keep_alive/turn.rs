@@ -37,7 +37,7 @@ pub(crate) struct Situation<'a> {
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Turn {
-    /// Nothing is ending.
+    /// The init needs no orders yet.
     NotAsked,
     NeedsNews,
     Hold {
@@ -134,6 +134,9 @@ impl<'a> Situation<'a> {
             return Turn::Release("the grace period is nearly over");
         }
         let (reason, due) = match self.due() {
+            // Kubelet may still be starting a main container, and signals nothing before it has finished that. An init that
+            // cannot report its signal passes it on by itself.
+            Ok(due) if due <= self.now && self.signalled.is_none() => return Turn::NotAsked,
             Ok(due) if due <= self.now => return Turn::Release("its turn has come"),
             Ok(due) => ("its delay is not over".into(), Some(due)),
             Err(running) => (format!("{running} is still running"), None),
@@ -273,11 +276,22 @@ mod tests {
             let case = Case {
                 metadata: DELETED,
                 exited,
+                is_signalled: true,
                 ..Case::default()
             };
             assert_eq!(case.turn("fluent-bit"), shipper);
             assert_eq!(case.turn("istio-proxy"), proxy);
         }
+    }
+
+    #[test]
+    fn no_sidecar_is_released_while_kubelet_may_still_be_starting_a_main() {
+        let case = Case {
+            metadata: DELETED,
+            exited: &[("app", 1)],
+            ..Case::default()
+        };
+        assert_eq!(case.turn("fluent-bit"), "NotAsked");
     }
 
     #[test]

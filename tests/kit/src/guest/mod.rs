@@ -48,9 +48,8 @@ exec /usr/bin/runsc --network=host --ignore-cgroups "$@"
 /// A runtime's scope is what makes systemd keep the `cpuset` controller on for a pod's slice and its siblings, and `RUNSC`
 /// makes none. Once systemd has turned it off, kubelet takes those pods' cgroups for gone, and kills them all.
 pub fn keep_pods_controllers_on() {
-    sh(
-        "systemd-run --unit=keep-controllers --slice=kubepods-besteffort.slice --property=Delegate=yes sleep infinity",
-    );
+    sh("systemctl is-active keep-controllers || \
+        systemd-run --unit=keep-controllers --slice=kubepods-besteffort.slice --property=Delegate=yes sleep infinity");
 }
 
 pub fn has_selinux() -> bool {
