@@ -70,7 +70,7 @@ async fn act_as_owner(world: &World, script: &Script) -> std::convert::Infallibl
         Some(())
     };
     let delete = async {
-        let given_up = world.with_pod(uid, |pod| pod.has_restarted_too_often.clone());
+        let given_up = world.with_pod(uid, |pod| pod.is_given_up.clone());
         match script.is_deleted_after {
             Some(time) => _ = timeout(time, given_up.cancelled()).await,
             None => given_up.cancelled().await,
@@ -211,7 +211,7 @@ async fn carry_out(world: &Arc<World>, uid: &str, actions: Actions) -> bool {
             pod.to_start.remove(&container);
             let restarts = pod.latest_run(container).map_or(0, |run| run.attempt);
             if restarts > BACKOFF_LIMIT {
-                pod.has_restarted_too_often.cancel();
+                pod.is_given_up.cancel();
             }
             if was_refused && !is_due_to_start(pod, container) {
                 pod.lost_restarts.insert(container);

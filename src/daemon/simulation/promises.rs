@@ -74,6 +74,10 @@ pub(super) fn check_init(world: &World, id: &RunId) {
         let is_wanted = is_sidecar && pod.script.keeps_sidecars_alive;
         // A restart does not wait for a daemon.
         let is_excused = is_wanted && world.has_faults && run.attempt > 0;
+        // On a node the tracer would stop it, and the model has none.
+        if is_excused && !run.has_init() {
+            pod.is_given_up.cancel();
+        }
         run.has_init() == is_wanted || is_excused
     });
     if !is_right {

@@ -73,8 +73,8 @@ pub(super) struct PodState {
     /// Those for which it had only one try, and was refused.
     pub lost_restarts: BTreeSet<usize>,
     pub is_deleted: bool,
-    /// Cancelled when its Job gives it up.
-    pub has_restarted_too_often: CancellationToken,
+    /// Its owner deletes it, as after too many restarts.
+    pub is_given_up: CancellationToken,
     pub wake_kubelet: Arc<Notify>,
     pub history: Vec<(Moment, String)>,
 }
@@ -163,7 +163,7 @@ impl PodState {
             to_restart: BTreeSet::new(),
             lost_restarts: BTreeSet::new(),
             is_deleted: false,
-            has_restarted_too_often: CancellationToken::new(),
+            is_given_up: CancellationToken::new(),
             wake_kubelet: Arc::default(),
             history: Vec::new(),
         }
