@@ -53,7 +53,8 @@ fn explain_passes_nothing_that_it_has_not_checked() {
         "{{apiVersion: keda.sh/v1, kind: ScaledJob, spec: {{job: {{template: {}}}}}}}",
         pod(&login, APP)
     );
-    let workflow = "{apiVersion: argoproj.io/v1, kind: Workflow, spec: {templates: [{container: {image: a}}]}}";
+    let workflow =
+        "{apiVersion: argoproj.io/v1, kind: Workflow, spec: {workflowTemplateRef: {name: a}}}";
     let sub_path = "containers: [{name: app, volumeMounts: [{name: vault-secrets, mountPath: /a, subPath: a}]}]";
     let two_files = format!(
         "{VAULT}, vault.hashicorp.com/agent-inject-secret-x: a, vault.hashicorp.com/agent-inject-secret-y: a, \

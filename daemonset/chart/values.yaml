@@ -88,6 +88,8 @@ rbac:
   create: true
   # With config.aws.enabled, nodes may also ask for EKS Pod Identity's tokens. Without the right, a pod that opts in waits.
   podIdentity: true
+  # Lets every user of the cluster read `config`, which `bookend why` needs.
+  shareConfig: true
   # Audiences besides the configured ones, such as those in ServiceAccounts' eks.amazonaws.com/audience.
   extraAudiences: []
   # Limits the audience rule to ServiceAccounts of these names, in any namespace.

@@ -295,7 +295,10 @@ impl Policy {
         let Verdict::Refuse(refusals) = admit(&request, &states.collect::<Vec<_>>()) else {
             return None;
         };
-        let providers = self.rules.iter().map(|rule| rule.provider.as_str());
+        // What the pod asks for says more than what any pod may need.
+        let mut rules = Vec::from_iter(&self.rules);
+        rules.sort_by_key(|rule| self.need_for(rule, pod, container) != Need::Asked);
+        let providers = rules.into_iter().map(|rule| rule.provider.as_str());
         let mut names = providers.chain([hold::NAME]);
         names.find(|name| refusals.iter().any(|refusal| refusal.provider == *name))
     }

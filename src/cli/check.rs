@@ -8,6 +8,14 @@ use super::Format;
 use super::cluster::{ClusterArguments, show_progress, with_progress};
 use crate::model::config;
 use crate::tools::check::check;
+use crate::tools::check::markdown::Markdown;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Output {
+    Text,
+    Json,
+    Markdown,
+}
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -21,7 +29,7 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[arg(short, long, value_name = "FORMAT", default_value = "text")]
-    output: Format,
+    output: Output,
     /// Your kubeconfig [default: kubectl's]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
@@ -34,17 +42,26 @@ pub(super) async fn run(arguments: &Arguments) -> Result<bool> {
         .cluster
         .connect(arguments.kubeconfig.clone())
         .await?;
+    let installation = arguments.cluster.installation(&operator);
     let config = match &arguments.config {
         Some(path) => Some(config::load(Some(path))?),
-        None => arguments.cluster.installation(&operator).config().await?,
+        None => installation.config().await?,
     };
+    // A pod that is running shows nothing of a configuration that is only proposed.
+    let installed = config.as_ref().filter(|_| arguments.config.is_none());
     let namespace = arguments
         .namespace
         .as_deref()
         .unwrap_or(operator.namespace());
     let namespace = (!arguments.all_namespaces).then_some(namespace);
-    let mut report =
-        with_progress(check(&operator, namespace, config.as_ref(), &show_progress)).await?;
+    let mut report = with_progress(check(
+        installation,
+        namespace,
+        config.as_ref(),
+        installed,
+        &show_progress,
+    ))
+    .await?;
     if config.is_none() {
         report.notes.push(
             "with no --config and none in the cluster, every provider is taken to be on".into(),
@@ -53,6 +70,10 @@ pub(super) async fn run(arguments: &Arguments) -> Result<bool> {
     report
         .notes
         .extend(namespace.map(|name| format!("this is only the namespace {name}; -A checks all")));
-    super::print(&report, arguments.output)?;
+    match arguments.output {
+        Output::Text => super::print(&report, Format::Text)?,
+        Output::Json => super::print(&report, Format::Json)?,
+        Output::Markdown => super::print(&Markdown(&report), Format::Text)?,
+    }
     Ok(report.all_can_move())
 }

@@ -3,12 +3,13 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::Format;
 use crate::model::config;
 use crate::tools::explain::explain;
-use crate::tools::explain::manifests::{Manifests, ensure_within_limit};
+use crate::tools::explain::manifests::{Manifests, STRAY_FILE, ensure_within_limit};
+use crate::tools::explain::verdict::Verdict;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -21,6 +22,9 @@ pub(super) struct Arguments {
     /// Do not fail over objects of these kinds, though their pods cannot be checked
     #[arg(long, value_name = "KIND,...", value_delimiter = ',')]
     skip_kind: Vec<String>,
+    /// Also exit with 1 if a workload does not work, and with 2 if that cannot be known
+    #[arg(long)]
+    strict: bool,
     /// The daemon's configuration file. Without one, the defaults hold and every provider is taken to be on
     #[arg(long, env = "BOOKEND_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
@@ -44,7 +48,10 @@ pub(super) fn run(arguments: &Arguments) -> Result<bool> {
     let mut manifests = Manifests::default();
     for path in &inputs.files {
         let (name, bytes) = read(path)?;
-        manifests.read(&name, &bytes, &arguments.namespace)?;
+        match arguments.files.contains(path) {
+            true => manifests.read(&name, &bytes, &arguments.namespace)?,
+            false => manifests.read_or_note(&name, &bytes, &arguments.namespace),
+        }
         ensure_within_limit(
             manifests
                 .workloads
@@ -75,13 +82,26 @@ pub(super) fn run(arguments: &Arguments) -> Result<bool> {
     let mut report = explain(&manifests, config.as_ref());
     report.notes.extend(inputs.notes);
     super::print(&report, arguments.output)?;
-    if report.refuses() {
+    if let Some(file) = report
+        .unchecked
+        .iter()
+        .find(|object| object.kind == STRAY_FILE)
+    {
+        bail!("cannot read {}: {}", file.source, file.why);
+    }
+    let is_broken = arguments.strict && report.count(Verdict::Broken) > 0;
+    if report.refuses() || report.has_to_keep_a_webhook() || is_broken {
         return Ok(false);
     }
     let unchecked = report.count_unchecked();
     ensure!(
         unchecked == 0,
         "{unchecked} of the objects could not be checked; add what is missing, or see --skip-kind"
+    );
+    let unknown = report.count(Verdict::Unknown);
+    ensure!(
+        !arguments.strict || unknown == 0,
+        "{unknown} of the verdicts cannot be known from here"
     );
     Ok(true)
 }

@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::Format;
 use super::cluster::ClusterArguments;
 use crate::model::config;
+use crate::tools::explain::verdict::Verdict;
 use crate::tools::why::why;
 
 #[derive(clap::Args)]
@@ -55,5 +56,9 @@ pub(super) async fn run(arguments: &Arguments) -> Result<bool> {
     )
     .await?;
     super::print(&answer, arguments.output)?;
-    Ok(answer.is_well())
+    ensure!(
+        answer.verdict != Verdict::Unknown,
+        "whether the pod is well cannot be known from here"
+    );
+    Ok(answer.verdict == Verdict::Works)
 }

@@ -115,6 +115,17 @@ impl Pages<'_> {
         Ok(Some(page))
     }
 
+    /// `None` if the user may not list them. A kind that the cluster lacks has no objects.
+    pub(crate) async fn all_if_allowed<T: DeserializeOwned>(self) -> Result<Option<Vec<T>>> {
+        match self.all().await {
+            Err(error) if is_forbidden(&error) => Ok(None),
+            Err(error) if refused_with(&error) == Some(StatusCode::NOT_FOUND) => {
+                Ok(Some(Vec::new()))
+            }
+            answer => answer.map(Some),
+        }
+    }
+
     /// For a list that is known to be short.
     pub(crate) async fn all<T: DeserializeOwned>(mut self) -> Result<Vec<T>> {
         let mut all = Vec::new();

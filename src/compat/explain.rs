@@ -7,6 +7,7 @@ use serde::Serialize;
 use crate::model::config::Config;
 use crate::tools::explain::manifests::Manifests;
 use crate::tools::explain::report::{self, Role};
+use crate::tools::explain::verdict::Verdict;
 
 #[derive(Serialize)]
 pub struct Report {
@@ -67,6 +68,11 @@ impl Report {
             copy!(
                 old,
                 report::Explained {
+                    verdict: if old.refused.is_empty() {
+                        Verdict::Unknown
+                    } else {
+                        Verdict::Broken
+                    },
                     ..Default::default()
                 }
             )

@@ -6,6 +6,7 @@ pub(crate) mod check;
 pub(crate) mod checkup;
 pub(crate) mod config;
 pub(crate) mod limits;
+pub(crate) mod nodes;
 pub(crate) mod object;
 pub(crate) mod pod;
 pub(crate) mod quantity;

@@ -122,6 +122,17 @@ pub(crate) trait Explainer {
         Vec::new()
     }
 
+    /// What is wrong with a pod that has no grant, though it needs one.
+    fn faults(&self, _pod: &Pod) -> Vec<Change> {
+        Vec::new()
+    }
+
+    /// The variables that its SDKs need, and that each container has to get from somewhere. Without the cluster's own
+    /// configuration, those that may come from there are left out.
+    fn needed_variables(&self, _has_config: bool) -> &'static [&'static str] {
+        &[]
+    }
+
     /// What its webhook does to this Secret or ConfigMap, and a node cannot.
     fn object_warning(&self, _name: &ObjectName, _contents: &Contents) -> Option<String> {
         None
@@ -172,6 +183,8 @@ pub(crate) struct Description {
     pub endpoint: Option<String>,
     /// The audiences of tokens that the keeper uses itself, and that the pod never sees.
     pub login_audiences: Vec<String>,
+    /// The secret store that has to let the pod in, from its node.
+    pub store: Option<&'static str>,
 }
 
 /// Something to add to a manifest, or to take out of it.
@@ -182,6 +195,24 @@ pub(crate) struct Change {
     pub why: String,
     /// YAML on one line, from the pod's top.
     pub lines: Option<String>,
+}
+
+impl Change {
+    /// For a reference in a pod that does not ask, by `annotation`, to have those replaced.
+    pub(super) fn for_reference(
+        container: &str,
+        variable: &str,
+        store: &str,
+        annotation: &str,
+    ) -> Self {
+        Self {
+            cause: "a reference that would stay in place of its secret",
+            why: format!("{container} would start with a reference to {store} as its {variable}"),
+            lines: Some(format!(
+                "metadata: {{annotations: {{{annotation}: \"true\"}}}}"
+            )),
+        }
+    }
 }
 
 impl std::fmt::Display for Change {

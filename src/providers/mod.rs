@@ -103,6 +103,7 @@ pub(crate) fn for_pod<'a>(
             || was_served
             || provider.is_asked_by(&unserved.pod)
             || !provider.warnings(&unserved.pod).is_empty()
+            || !provider.faults(&unserved.pod).is_empty()
     });
     providers
 }
@@ -113,6 +114,23 @@ pub(crate) fn named<'a>(config: &'a Config, name: &str) -> Box<dyn Provider + 'a
         .into_iter()
         .find(|provider| provider.name() == name);
     found.unwrap_or_else(|| Box::new(removed::Removed(name.into())))
+}
+
+/// The audiences that the chart lets nodes ask for, with this configuration.
+pub(crate) fn audiences(config: &Config) -> Vec<String> {
+    let on = listed(config)
+        .into_iter()
+        .filter(|provider| provider.is_on());
+    let mut audiences =
+        Vec::from_iter(on.filter_map(|provider| provider.audience().map(String::from)));
+    if config.aws.enabled {
+        audiences.push(aws::plan::AGENT_AUDIENCE.into());
+    }
+    let binding = &config.azure.identity_binding;
+    if config.azure.enabled && !binding.sni_name.is_empty() {
+        audiences.push(binding.audience.clone());
+    }
+    audiences
 }
 
 /// Whether any provider's plan for the pod depends on its ServiceAccount.

@@ -266,7 +266,7 @@ fn exit_code(value: &str) -> Result<ExitCode, String> {
     }
 }
 
-fn made_by_argo(container: &Container) -> bool {
+pub(super) fn made_by_argo(container: &Container) -> bool {
     container.sets("ARGO_CONTAINER_NAME") || container.mounts_at("/var/run/argo")
 }
 

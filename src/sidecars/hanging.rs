@@ -1,7 +1,7 @@
 //! Pods that cannot end because of a sidecar, as the API server shows them. Pure.
 
 use super::catalogue::{self, Kind};
-use super::classify::{Roles, UNMARKED};
+use super::classify::{Roles, UNMARKED, made_by_argo};
 use super::ending::restarts;
 use crate::model::config;
 use crate::model::pod::{Container, ContainerStatus, Pod};
@@ -28,6 +28,24 @@ pub(crate) fn likely_sidecars<'a>(
     let can_end = mains.iter().all(|(main, _)| !restarts(pod, main, 0));
     if can_end && likely.len() < mains.len() {
         likely
+    } else {
+        Vec::new()
+    }
+}
+
+/// The containers that are mains only for want of a mark, if a pod that can end has several.
+///
+/// Argo ends its own containers.
+pub(crate) fn doubtful_mains<'a>(pod: &'a Pod, roles: &Roles) -> Vec<&'a Container> {
+    let members = pod.spec.containers.iter().zip(&roles.members);
+    let mains = Vec::from_iter(members.filter(|(_, member)| member.kind == Kind::Main));
+    let can_end = mains.iter().all(|(main, _)| !restarts(pod, main, 0));
+    let unmarked = mains
+        .iter()
+        .filter(|(main, member)| member.reason == UNMARKED && !made_by_argo(main));
+    let unmarked = Vec::from_iter(unmarked.map(|(main, _)| *main));
+    if can_end && unmarked.len() > 1 {
+        unmarked
     } else {
         Vec::new()
     }

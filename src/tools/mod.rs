@@ -10,4 +10,5 @@ pub(crate) mod fleet;
 pub(crate) mod installation;
 #[cfg(node)]
 pub(crate) mod setup;
+mod survey;
 pub(crate) mod why;

@@ -7,17 +7,21 @@ use anyhow::{Context, Result};
 use kube::api::ListParams;
 use serde::{Deserialize, Serialize};
 
-use super::check::{explain_with_config_maps, workload};
+use super::check::{explain_with_config_maps, has_started_under_bookend, workload};
 use super::explain::Explainer;
+use super::explain::endings::lines_to_stop;
 use super::explain::report::Explained;
+use super::explain::verdict::{Finding, Proof, Verdict, Weight};
 use super::installation::Installation;
 use crate::clients::operator::Collection;
 use crate::model::config::{Config, Mode};
 use crate::model::object::Objects;
 use crate::model::pod::{Pod, ServiceAccount};
 use crate::model::status::{Identity, PodStatus, Status};
+use crate::sidecars::catalogue::Kind;
 use crate::sidecars::classify::classify;
-use crate::sidecars::hanging::{hang, likely_sidecars};
+use crate::sidecars::hanging::{doubtful_mains, hang, likely_sidecars};
+use crate::sidecars::start::progress::not_started;
 
 /// Its JSON is part of the interface.
 #[derive(Serialize)]
@@ -27,9 +31,12 @@ pub(crate) struct Answer {
     name: String,
     node: String,
     phase: String,
+    pub verdict: Verdict,
     gets: Vec<String>,
     waits_for: Vec<String>,
     change: Vec<String>,
+    /// What cannot be known from here, and what would settle it.
+    unknown: Vec<String>,
     notes: Vec<String>,
     /// Set if the user may ask the daemon.
     daemon: Option<PodStatus>,
@@ -68,7 +75,8 @@ pub(crate) async fn why(
         None => installation.config().await?,
     };
 
-    let explainer = Explainer::new(config.as_ref());
+    let explainer =
+        Explainer::new(config.as_ref()).within(super::survey::surroundings(installation).await?);
     let workload = workload(pod);
     let explained = explain_with_config_maps(
         operator,
@@ -79,25 +87,29 @@ pub(crate) async fn why(
     )
     .await?;
     let pod = &workload.pod;
-    let mut answer = Answer::of(
+    let evidence = Evidence {
         pod,
-        explained,
-        &events,
-        &explainer.config_for(pod, &account),
-    );
-    if config.is_none() {
-        answer.notes.push(
-            "Bookend's configuration cannot be read, so this takes every provider to be on".into(),
-        );
-    }
-    match daemons_view(installation, pod).await {
-        Ok(view) => answer.add_daemons_view(view),
-        Err(error) => answer.notes.push(format!(
-            "only the daemon knows of a failing refresh, and it was not asked: {}",
-            error.root_cause()
-        )),
-    }
-    Ok(answer)
+        has_started: has_started_under_bookend(pod, &explained, config.as_ref()),
+        has_config: config.is_some(),
+        config: &explainer.config_for(pod, &account),
+        events: &events,
+        daemon: daemons_view(installation, pod)
+            .await
+            .map_err(|error| error.root_cause().to_string()),
+    };
+    Ok(Answer::of(explained, evidence))
+}
+
+/// What is known of a pod besides its plans.
+struct Evidence<'a> {
+    pod: &'a Pod,
+    has_started: bool,
+    /// Without it, `config` is only assumed.
+    has_config: bool,
+    config: &'a Config,
+    events: &'a [Event],
+    /// Or why it was not asked.
+    daemon: Result<PodStatus, String>,
 }
 
 async fn daemons_view(installation: Installation<'_>, pod: &Pod) -> Result<PodStatus> {
@@ -117,16 +129,37 @@ async fn daemons_view(installation: Installation<'_>, pod: &Pod) -> Result<PodSt
 }
 
 impl Answer {
-    fn of(pod: &Pod, explained: Explained, events: &[Event], config: &Config) -> Self {
-        let mut notes = Vec::from_iter(
-            explained
-                .unread
-                .iter()
-                .map(|object| format!("{object} was not read")),
+    fn of(explained: Explained, evidence: Evidence<'_>) -> Self {
+        let Evidence { pod, config, .. } = evidence;
+        let why_idle = why_idle(&explained, &evidence);
+        let mut waits_for = [
+            refusals(pod, evidence.events),
+            hangs(pod, config),
+            timeouts(pod),
+        ]
+        .concat();
+        let daemon = evidence.daemon.as_ref().ok();
+        waits_for.extend(
+            daemon
+                .filter(|view| !view.held.is_empty())
+                .and_then(|view| view.start.clone()),
         );
-        if config.mode_in(&pod.metadata.namespace) == Mode::Observe {
-            notes.push("this namespace is only observed, so Bookend changes nothing yet".into());
+        let unknown = unknowns(&explained, &evidence);
+        let mut change = [&explained.refused[..], &explained.warnings].concat();
+        change.retain(|line| !unknown.contains(line));
+        if Verdict::of(&explained.findings) == Verdict::Broken
+            && classify(pod, &config.sidecars).has(Kind::Sidecar)
+            && !explained.stops_sidecars
+        {
+            change.push(explained.sidecars.clone());
         }
+        let goes_without =
+            why_idle.is_some() && explained.served_by.is_empty() && !gets(&explained).is_empty();
+        let is_broken = explained.verdict == Verdict::Broken
+            || !waits_for.is_empty()
+            || goes_without
+            || daemon.is_some_and(has_trouble);
+        let mut notes = Vec::from_iter(why_idle.map(String::from));
         if !explained.served_by.is_empty() {
             notes.push(format!(
                 "a webhook has served it for {}, and this is what Bookend would do without that",
@@ -138,33 +171,119 @@ impl Answer {
             name: pod.metadata.name.clone(),
             node: pod.spec.node_name.clone(),
             phase: pod.status.phase.clone(),
-            gets: gets(&explained),
-            waits_for: [refusals(pod, events), hangs(pod, config)].concat(),
-            change: [explained.refused, explained.warnings].concat(),
+            verdict: match (is_broken, unknown.is_empty()) {
+                (true, _) => Verdict::Broken,
+                (false, false) => Verdict::Unknown,
+                (false, true) => Verdict::Works,
+            },
+            gets: if goes_without {
+                Vec::new()
+            } else {
+                gets(&explained)
+            },
+            waits_for,
+            change,
+            unknown,
             notes,
-            daemon: None,
+            daemon: evidence.daemon.ok(),
         }
     }
+}
 
-    fn add_daemons_view(&mut self, view: PodStatus) {
-        if !view.held.is_empty() {
-            self.waits_for.extend(view.start.clone());
+fn has_trouble(view: &PodStatus) -> bool {
+    !view.bare.is_empty()
+        || view
+            .identity
+            .iter()
+            .any(|identity| identity.state == "failing")
+}
+
+/// Why Bookend does nothing for the pod, whatever it asks for.
+fn why_idle(explained: &Explained, evidence: &Evidence<'_>) -> Option<&'static str> {
+    let is_served = |view: &PodStatus| {
+        view.identity
+            .iter()
+            .any(|identity| identity.state != "none")
+    };
+    let has_grant = explained
+        .containers
+        .iter()
+        .flat_map(|role| &role.identity)
+        .any(|gets| gets.injected);
+    match evidence.config.mode_in(&evidence.pod.metadata.namespace) {
+        Mode::Enforce => None,
+        Mode::Observe => Some("this namespace is only observed, so Bookend changes nothing yet"),
+        Mode::Drain => {
+            let is_turned_away =
+                has_grant && evidence.daemon.as_ref().is_ok_and(|view| !is_served(view));
+            is_turned_away.then_some("Bookend is draining, and takes no new pods")
         }
-        self.daemon = Some(view);
     }
+}
 
-    pub(crate) fn is_well(&self) -> bool {
-        let has_trouble = |view: &PodStatus| {
-            !view.bare.is_empty()
-                || view
-                    .identity
-                    .iter()
-                    .any(|identity| identity.state == "failing")
-        };
-        self.waits_for.is_empty()
-            && self.change.is_empty()
-            && !self.daemon.as_ref().is_some_and(has_trouble)
+fn unknowns(explained: &Explained, evidence: &Evidence<'_>) -> Vec<String> {
+    let is_settled = |finding: &&Finding| match finding.proof {
+        Proof::None => false,
+        Proof::Start => evidence.has_started,
+        Proof::Daemon => evidence.daemon.is_ok(),
+    };
+    let open = explained
+        .findings
+        .iter()
+        .filter(|finding| finding.weight == Weight::Unknown);
+    let mut lines = Vec::from_iter(
+        open.filter(|finding| !is_settled(finding))
+            .map(Finding::to_string),
+    );
+    lines.extend(unmarked_and_running(evidence.pod, evidence.config));
+    if !evidence.has_config && explained.uses_bookend {
+        lines.push("whether Bookend serves this namespace, since its configuration cannot be read; give --config".into());
     }
+    match &evidence.daemon {
+        Err(why) if explained.uses_bookend && !evidence.pod.has_ended() => {
+            let more = match evidence.config.mode {
+                Mode::Drain => "; Bookend is draining, and a pod that came after that gets nothing",
+                _ => "",
+            };
+            lines.push(format!("only the daemon knows of a hold, a bare container or a failing refresh, and it was not asked: {why}{more}"));
+        }
+        _ => {}
+    }
+    lines
+}
+
+/// A pod that looks as if it hung on a container which is not marked as a sidecar.
+fn unmarked_and_running(pod: &Pod, config: &Config) -> Option<String> {
+    let roles = classify(pod, &config.sidecars);
+    let statuses = &pod.status.container_statuses;
+    let has_ended = |name: &&str| {
+        statuses
+            .iter()
+            .any(|status| status.name == *name && status.state.terminated.is_some())
+    };
+    let names = doubtful_mains(pod, &roles)
+        .into_iter()
+        .map(|main| main.name.as_str());
+    let (ended, running): (Vec<_>, Vec<_>) = names.partition(has_ended);
+    (!ended.is_empty() && !running.is_empty()).then(|| {
+        let lines = lines_to_stop(pod, &running);
+        format!("{} has ended, and {} goes on; only if that has no work left, this ends the pod: {lines}", ended.join(", "), running.join(", "))
+    })
+}
+
+/// The main containers that never ran, because their sidecars did not get ready.
+fn timeouts(pod: &Pod) -> Vec<String> {
+    let opening = not_started("");
+    let statuses = pod.status.container_statuses.iter();
+    let lines = statuses.filter_map(|status| {
+        let message = &status.state.terminated.as_ref()?.message;
+        Some(format!(
+            "{}: {}",
+            status.name,
+            &message[message.find(&opening)?..]
+        ))
+    });
+    lines.collect()
 }
 
 fn gets(explained: &Explained) -> Vec<String> {
@@ -263,7 +382,10 @@ impl fmt::Display for Answer {
             true => writeln!(f, "{namespace}/{name} is {phase}, with no node")?,
             false => writeln!(f, "{namespace}/{name} is {phase} on {node}")?,
         }
-        let nothing = ["nothing".to_owned()];
+        let nothing = [match self.unknown.is_empty() {
+            true => "nothing".to_owned(),
+            false => "nothing that can be seen from here".to_owned(),
+        }];
         for (title, lines) in [
             ("gets", &self.gets),
             ("waits for", &self.waits_for),
@@ -282,8 +404,12 @@ impl fmt::Display for Answer {
         for line in self.daemon.iter().flat_map(|pod| pod.lines(is_shown)) {
             writeln!(f, "  daemon     {line}")?;
         }
-        self.notes
-            .iter()
-            .try_for_each(|note| writeln!(f, "  note       {note}"))
+        for line in &self.unknown {
+            writeln!(f, "  unknown    {line}")?;
+        }
+        for note in &self.notes {
+            writeln!(f, "  note       {note}")?;
+        }
+        writeln!(f, "  verdict    {}", self.verdict)
     }
 }

@@ -194,7 +194,7 @@ fn chart_rights() -> Result<()> {
             "PrometheusRule",
         ),
         (
-            "--kube-version 1.34.0",
+            "--kube-version 1.34.0 --set rbac.shareConfig=false",
             "automountServiceAccountToken: false",
             "kind: Role\n",
         ),

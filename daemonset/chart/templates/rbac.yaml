@@ -101,3 +101,27 @@ subjects:
 {{- end }}
 {{- end }}
 {{- end }}
+{{- if and .Values.rbac.create .Values.rbac.shareConfig }}
+---
+# So that `bookend why` can tell a developer what their pod gets. The configuration holds no secret.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: bookend-read-config
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "bookend.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [bookend], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: bookend-read-config
+  namespace: {{ .Release.Namespace }}
+  labels:
+    {{- include "bookend.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bookend-read-config}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}
+{{- end }}

@@ -8,6 +8,7 @@
 - {name: metrics-collector, markers: [katib.kubeflow.org/trial], role: main}
 - {name: tekton, containers: [step-*, sidecar-tekton-log-results], markers: [tekton.dev/taskRun], role: main}
 - {name: gitlab-runner, containers: [build, helper, svc-*], markers: [job.runner.gitlab.com/id], role: main}
+- {name: prow, containers: [sidecar], markers: [created-by-prow, prow.k8s.io/*], role: main}
 
 # Its driver stops it once every other container has ended, so to wait for it would be a deadlock.
 - {name: gke-gcsfuse-sidecar, role: ignored}

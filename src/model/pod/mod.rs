@@ -85,7 +85,7 @@ objects! {
     }
     ContainerState { waiting: Option<Box<Waiting>>, terminated: Option<Box<Terminated>> }
     Waiting { reason: String, message: String }
-    Terminated { exit_code: i32, finished_at: String }
+    Terminated { exit_code: i32, finished_at: String, message: String }
     PodSpec {
         service_account_name: String,
         /// The old name of `serviceAccountName`, which manifests still use.
@@ -96,6 +96,9 @@ objects! {
         active_deadline_seconds: Option<i64>,
         hostname: String,
         node_name: String,
+        node_selector: Pairs,
+        affinity: Option<Box<Affinity>>,
+        os: Option<Box<System>>,
         host_network: bool,
         #[serde(rename = "hostPID")]
         host_pid: bool,
@@ -105,6 +108,13 @@ objects! {
         containers: Vec<Container>,
         volumes: Vec<Volume>,
     }
+    System { name: String }
+    Affinity { node_affinity: NodeAffinity }
+    NodeAffinity { required_during_scheduling_ignored_during_execution: NodeTerms }
+    /// A node has to match one of them.
+    NodeTerms { node_selector_terms: Vec<NodeTerm> }
+    NodeTerm { match_expressions: Vec<Requirement> }
+    Requirement { key: String, operator: String, values: Vec<String> }
     Security {
         run_as_user: Option<u32>,
         run_as_group: Option<u32>,

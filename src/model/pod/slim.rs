@@ -1,6 +1,6 @@
 //! What the daemon keeps of a pod, and the little that it reads from a container's command line.
 
-use super::{Container, KRUISE_SIDECAR, Pod, Resources, Syntax};
+use super::{Container, KRUISE_SIDECAR, Pairs, Pod, Resources, Syntax};
 use crate::model::text;
 
 /// Programs that run others. Any other word as a first argument is taken for a subcommand.
@@ -66,6 +66,13 @@ impl Pod {
             .annotations
             .remove("kubectl.kubernetes.io/last-applied-configuration");
         self.status.init_container_statuses = Vec::new();
+        let statuses = self.status.container_statuses.iter_mut();
+        for end in statuses.filter_map(|status| status.state.terminated.as_mut()) {
+            end.message = String::new();
+        }
+        self.spec.node_selector = Pairs::new();
+        self.spec.affinity = None;
+        self.spec.os = None;
         if self.spec.active_deadline_seconds.is_none() {
             self.status.start_time = String::new();
         }

@@ -117,6 +117,13 @@ impl Explainer for Azure<'_> {
         }
     }
 
+    fn needed_variables(&self, has_config: bool) -> &'static [&'static str] {
+        match has_config {
+            true => &["AZURE_CLIENT_ID", "AZURE_TENANT_ID"],
+            false => &["AZURE_CLIENT_ID"],
+        }
+    }
+
     fn warnings(&self, pod: &Pod) -> Vec<String> {
         let says_false = pod.annotation(plan::PROXY).and_then(text::boolean) == Some(false);
         let warning = || {

@@ -26,7 +26,7 @@ use self::plan::{Files, Variables};
 use super::mistake::Mistake;
 use super::plan::{Grant, Plan};
 use super::{
-    Description, Explainer, Keeper, Keys, Planner, Prerequisites, Scope, Selector, Trigger,
+    Change, Description, Explainer, Keeper, Keys, Planner, Prerequisites, Scope, Selector, Trigger,
 };
 use crate::model::config::defined::{SECRET_FILES_PATH, SECRETS_NAMES};
 use crate::model::config::{Config, Namespaces};
@@ -37,6 +37,7 @@ use crate::model::pod::{Container, Pod, ServiceAccount, Syntax};
 
 const VARIABLES: &str = SECRETS_NAMES[0];
 const FILES: &str = SECRETS_NAMES[1];
+const STORE: &str = "the cloud";
 
 /// It has every namespace that either cloud has. A plan refuses a reference to a cloud that leaves its pod out.
 fn scope(config: &Config) -> Scope {
@@ -150,21 +151,24 @@ impl Explainer for SecretVariables<'_> {
                 .iter()
                 .flat_map(|known| known.access.audiences())
                 .collect(),
+            store: Some(STORE),
             ..Description::default()
         }
     }
 
     /// Many apps take an ARN and read the secret themselves. None takes App Service's syntax.
-    fn warnings(&self, pod: &Pod) -> Vec<String> {
+    fn faults(&self, pod: &Pod) -> Vec<Change> {
         if is_asked(self, pod) {
             return Vec::new();
         }
         let warning = |container: &Container| {
             let mut references = container.references(Syntax::Cloud).into_iter();
             let (name, _) = references.find(|(_, value)| mentions_key_vault(value))?;
-            Some(format!(
-                "{} would start with a reference to Key Vault as its {name}; to have that replaced, add the annotation {SECRET_ENV}: \"true\"",
-                container.name
+            Some(Change::for_reference(
+                &container.name,
+                &name,
+                "Key Vault",
+                SECRET_ENV,
             ))
         };
         pod.all_containers().filter_map(warning).collect()
@@ -251,6 +255,7 @@ impl Explainer for SecretFiles<'_> {
                 .map(|name| format!("{SECRET_FILES_PATH}/{name}"))
                 .collect(),
             login_audiences: settings.access.audiences().collect(),
+            store: Some(STORE),
             ..Description::default()
         }
     }

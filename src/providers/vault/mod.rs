@@ -187,6 +187,7 @@ impl Explainer for Vault<'_> {
         };
         Description {
             files: setup.file_paths(),
+            store: Some("Vault"),
             endpoint: setup
                 .agent
                 .listener

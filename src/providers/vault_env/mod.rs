@@ -23,7 +23,8 @@ use super::mistake::Mistake;
 use super::plan::{Grant, Plan};
 use super::vault::template;
 use super::{
-    Description, Explainer, Keeper, Keys, Planner, Prerequisites, Review, Scope, Selector, Trigger,
+    Change, Description, Explainer, Keeper, Keys, Planner, Prerequisites, Review, Scope, Selector,
+    Trigger,
 };
 use crate::model::config::Config;
 use crate::model::object::{Contents, ObjectKind, ObjectName, Objects};
@@ -156,6 +157,7 @@ impl Explainer for VaultEnv<'_> {
         let own_login = plan::Settings::of(grant).and_then(|settings| settings.own_login);
         Description {
             login_audiences: Vec::from_iter(own_login.map(|login| login.audience)),
+            store: Some("Vault"),
             ..Description::default()
         }
     }
@@ -184,7 +186,7 @@ impl Explainer for VaultEnv<'_> {
     }
 
     /// The webhooks serve a pod that has no annotation at all.
-    fn warnings(&self, pod: &Pod) -> Vec<String> {
+    fn faults(&self, pod: &Pod) -> Vec<Change> {
         let is_skipped = |key: &&str| {
             let label = pod.metadata.labels.get(*key);
             label.is_some_and(|value| value == "skip")
@@ -196,9 +198,11 @@ impl Explainer for VaultEnv<'_> {
             let references = container.references(Syntax::Vault);
             let mut all = references.iter();
             let (name, _) = all.find(|(name, value)| is_sound_reference(name, value))?;
-            Some(format!(
-                "{} would start with a reference to Vault as its {name}; to have that replaced, add the annotation {VAULT_ENV}: \"true\"",
-                container.name
+            Some(Change::for_reference(
+                &container.name,
+                name,
+                "Vault",
+                VAULT_ENV,
             ))
         };
         pod.all_containers().filter_map(warning).collect()

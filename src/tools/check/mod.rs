@@ -2,6 +2,7 @@
 //!
 //! This file reads the cluster, a page at a time. `tally` keeps what is found, and `report` shows it.
 
+pub(crate) mod markdown;
 pub(crate) mod report;
 mod tally;
 
@@ -17,10 +18,12 @@ use super::explain::Explainer;
 use super::explain::manifests::{Workload, ensure_within_limit};
 use super::explain::report::Explained;
 use super::explain::shapes::{self, Shape};
+use super::explain::verdict::Finding;
+use super::installation::Installation;
 use crate::clients::operator::{Collection, Operator};
-use crate::model::config::Config;
+use crate::model::config::{Config, Mode};
 use crate::model::object::{ObjectKind, Objects};
-use crate::model::pod::{Meta, Pod, ServiceAccount};
+use crate::model::pod::{ContainerStatus, Meta, Pod, ServiceAccount};
 
 /// The version, the resource and the kind.
 const WORKLOADS: [(&str, &str, &str); 7] = [
@@ -32,24 +35,32 @@ const WORKLOADS: [(&str, &str, &str); 7] = [
     ("batch/v1", "jobs", "Job"),
     ("v1", "replicationcontrollers", "ReplicationController"),
 ];
+/// A Workflow that is running counts through its pods.
+const ARGO: [(&str, &str); 2] = [
+    ("workflowtemplates", "WorkflowTemplate"),
+    ("cronworkflows", "CronWorkflow"),
+];
 
 /// `progress` is told each resource's name, and how many of its objects have been read.
 pub(crate) async fn check(
-    operator: &Operator,
+    installation: Installation<'_>,
     namespace: Option<&str>,
     config: Option<&Config>,
+    installed: Option<&Config>,
     progress: &dyn Fn(&str, usize),
 ) -> Result<Report> {
+    let operator = installation.operator;
+    count_pods(operator, namespace).await?;
     let mut survey = Survey {
         operator,
         namespace,
         progress,
-        explainer: Explainer::new(config),
+        explainer: Explainer::new(config).within(super::survey::surroundings(installation).await?),
+        installed,
         accounts: HashMap::new(),
         objects: BTreeMap::new(),
         tally: Tally::default(),
     };
-    survey.count_pods().await?;
     survey.read_accounts().await?;
     for (version, resource, kind) in WORKLOADS {
         survey
@@ -63,8 +74,22 @@ pub(crate) async fn check(
             )
             .await?;
     }
+    let unread = survey.read_argo().await?;
     survey.read_pods().await?;
-    Ok(survey.tally.report())
+    let mut report = survey.tally.report();
+    report.notes.extend(
+        unread
+            .iter()
+            .map(|kind| format!("you may not list Argo's {kind}, so they were not checked")),
+    );
+    Ok(report)
+}
+
+/// So that a cluster over the limit is refused before any other work.
+async fn count_pods(operator: &Operator, namespace: Option<&str>) -> Result<()> {
+    let mut pages = operator.list(Collection::core("pods", namespace), ListParams::default());
+    let first = pages.next::<serde::de::IgnoredAny>().await?;
+    ensure_within_limit(first.map_or(0, |page| page.items.len() + page.remaining()))
 }
 
 struct Survey<'a> {
@@ -72,6 +97,8 @@ struct Survey<'a> {
     namespace: Option<&'a str>,
     progress: &'a dyn Fn(&str, usize),
     explainer: Explainer<'a>,
+    /// The configuration that the cluster's pods have started under.
+    installed: Option<&'a Config>,
     /// By namespace and name. Those with no labels and no annotations are left out.
     accounts: HashMap<(String, String), ServiceAccount>,
     objects: BTreeMap<String, Objects>,
@@ -79,16 +106,6 @@ struct Survey<'a> {
 }
 
 impl Survey<'_> {
-    /// So that a cluster over the limit is refused before any other work.
-    async fn count_pods(&self) -> Result<()> {
-        let mut pages = self.operator.list(
-            Collection::core("pods", self.namespace),
-            ListParams::default(),
-        );
-        let first = pages.next::<serde::de::IgnoredAny>().await?;
-        ensure_within_limit(first.map_or(0, |page| page.items.len() + page.remaining()))
-    }
-
     async fn read_accounts(&mut self) -> Result<()> {
         let collection = Collection::core("serviceaccounts", self.namespace);
         let mut pages = self.operator.list(collection, ListParams::default());
@@ -145,6 +162,53 @@ impl Survey<'_> {
         Ok(())
     }
 
+    /// Gives the resources that the user may not list.
+    async fn read_argo(&mut self) -> Result<Vec<&'static str>> {
+        let mut unread = Vec::new();
+        for (resource, kind) in ARGO {
+            let collection = Collection {
+                version: "argoproj.io/v1alpha1",
+                resource,
+                namespace: self.namespace,
+            };
+            let Some(objects) = self
+                .operator
+                .list(collection, ListParams::default())
+                .all_if_allowed::<Value>()
+                .await?
+            else {
+                unread.push(resource);
+                continue;
+            };
+            for object in objects {
+                self.add_argo(kind, &object).await?;
+            }
+        }
+        Ok(unread)
+    }
+
+    async fn add_argo(&mut self, kind: &str, object: &Value) -> Result<()> {
+        let metadata: Meta = serde_path_to_error::deserialize(&object["metadata"])?;
+        let Shape::Argo(steps) = shapes::of(kind, object) else {
+            return Ok(());
+        };
+        let (workloads, gaps) = steps.workloads(kind, &metadata, "");
+        for workload in workloads {
+            let explained = self.explain(&workload).await?;
+            self.tally
+                .add_template(Name::of(kind, &metadata), explained);
+        }
+        for gap in gaps {
+            let finding = Finding::unknown(
+                "a part of a workflow that cannot be read",
+                gap,
+                "`bookend why` does that",
+            );
+            self.tally.add_finding(Name::of(kind, &metadata), finding);
+        }
+        Ok(())
+    }
+
     async fn read_pods(&mut self) -> Result<()> {
         let operator = self.operator;
         let running = ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed");
@@ -159,8 +223,10 @@ impl Survey<'_> {
                 let config = self
                     .explainer
                     .config_for(&workload.pod, &ServiceAccount::default());
+                let has_started =
+                    has_started_under_bookend(&workload.pod, &explained, self.installed);
                 self.tally
-                    .add_pod(&workload.pod, explained, &config.sidecars);
+                    .add_pod(&workload.pod, explained, &config.sidecars, has_started);
             }
             (self.progress)("pods", count);
         }
@@ -175,6 +241,27 @@ impl Survey<'_> {
         let objects = self.objects.entry(namespace.clone()).or_default();
         explain_with_config_maps(self.operator, &self.explainer, workload, account, objects).await
     }
+}
+
+/// Whether each of the pod's containers is ready or has succeeded under Bookend, as far as the API server shows. `config` is the cluster's.
+pub(super) fn has_started_under_bookend(
+    pod: &Pod,
+    explained: &Explained,
+    config: Option<&Config>,
+) -> bool {
+    let is_enforced =
+        config.is_some_and(|config| config.mode_in(&pod.metadata.namespace) == Mode::Enforce);
+    let statuses = &pod.status.container_statuses;
+    let has_started = |status: &ContainerStatus| {
+        status.ready
+            || status
+                .state
+                .terminated
+                .as_ref()
+                .is_some_and(|end| end.exit_code == 0)
+    };
+    let have_started = !statuses.is_empty() && statuses.iter().all(has_started);
+    is_enforced && have_started && explained.served_by.is_empty()
 }
 
 pub(super) fn workload(pod: Pod) -> Workload {

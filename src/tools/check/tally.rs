@@ -7,7 +7,8 @@ use crate::model::pod::{Meta, Pod, RestartPolicy};
 use crate::model::{config, quantity};
 use crate::sidecars::classify::classify;
 use crate::sidecars::hanging::{hang, likely_sidecars};
-use crate::tools::explain::report::{Explained, Finding, Weight};
+use crate::tools::explain::report::Explained;
+use crate::tools::explain::verdict::{Finding, Proof, Weight};
 
 /// Owners could name each other in a circle.
 const MAX_OWNER_DEPTH: usize = 8;
@@ -47,6 +48,12 @@ struct Group {
     pods: usize,
     providers: BTreeSet<String>,
     findings: BTreeSet<Finding>,
+    stops: BTreeSet<String>,
+    holds: BTreeSet<String>,
+    takes_over: BTreeSet<String>,
+    uses_bookend: bool,
+    /// One of its pods has started under Bookend.
+    has_started: bool,
 }
 
 #[derive(Default)]
@@ -74,7 +81,19 @@ impl Tally {
         self.groups.entry(name).or_default().add(explained);
     }
 
-    pub(super) fn add_pod(&mut self, pod: &Pod, explained: Explained, config: &config::Sidecars) {
+    pub(super) fn add_finding(&mut self, name: Name, finding: Finding) {
+        let group = self.groups.entry(name).or_default();
+        group.uses_bookend = true;
+        group.findings.insert(finding);
+    }
+
+    pub(super) fn add_pod(
+        &mut self,
+        pod: &Pod,
+        explained: Explained,
+        config: &config::Sidecars,
+        has_started: bool,
+    ) {
         // Kubelet runs these from files, and neither a webhook nor Bookend serves them.
         if pod.annotation("kubernetes.io/config.mirror").is_some() {
             return;
@@ -97,6 +116,7 @@ impl Tally {
             .clone();
         let group = self.groups.entry(top).or_default();
         group.pods += 1;
+        group.has_started |= has_started;
         group.add(explained);
     }
 
@@ -131,7 +151,13 @@ impl Tally {
         let mut totals = Totals::default();
         let mut counts: BTreeMap<(Weight, String), usize> = BTreeMap::new();
         let mut workloads = Vec::new();
-        for (name, group) in self.groups {
+        let mut namespaces: BTreeMap<String, Totals> = BTreeMap::new();
+        for (name, mut group) in self.groups {
+            if group.has_started {
+                group
+                    .findings
+                    .retain(|finding| finding.proof != Proof::Start);
+            }
             let causes: BTreeSet<_> = group
                 .findings
                 .iter()
@@ -142,6 +168,10 @@ impl Tally {
             }
             let checked = group.checked(name);
             totals.add(&checked);
+            namespaces
+                .entry(checked.namespace.clone())
+                .or_default()
+                .add(&checked);
             workloads.push(checked);
         }
         let mut causes: Vec<_> = counts
@@ -155,6 +185,7 @@ impl Tally {
         causes.sort_by_key(|cause| std::cmp::Reverse((cause.weight, cause.workloads)));
         Report {
             totals,
+            namespaces,
             causes,
             workloads,
             hanging: self.hanging,
@@ -172,23 +203,21 @@ impl Group {
                 .filter(|gets| gets.injected)
                 .map(|gets| gets.provider.into()),
         );
-        self.providers.extend(explained.served_by);
+        self.providers.extend(explained.served_by.iter().cloned());
+        self.takes_over.extend(explained.served_by);
+        self.stops
+            .extend(explained.stops.into_iter().map(|stop| stop.container));
+        self.holds
+            .extend(explained.start.into_iter().flat_map(|start| start.holds));
+        self.uses_bookend |= explained.uses_bookend;
         self.findings.extend(explained.findings);
-        self.findings
-            .extend(explained.unread.iter().map(|object| Finding {
-                weight: Weight::Advice,
-                cause: "an object that was not read".into(),
-                detail: format!(
-                    "not checked: what it reads from {object}; give both to `bookend explain`"
-                ),
-                lines: None,
-            }));
     }
 
     fn checked(self, name: Name) -> Checked {
         let verdict = match self.findings.iter().map(|finding| finding.weight).max() {
             Some(Weight::Stay) => Outlook::Stay,
             Some(Weight::Change) => Outlook::Change,
+            Some(Weight::Unknown) => Outlook::Unknown,
             Some(Weight::Advice) | None => Outlook::Unchanged,
         };
         Checked {
@@ -198,6 +227,10 @@ impl Group {
             verdict,
             pods: self.pods,
             providers: self.providers.into_iter().collect(),
+            uses_bookend: self.uses_bookend,
+            stops: self.stops.into_iter().collect(),
+            holds: self.holds.into_iter().collect(),
+            takes_over: self.takes_over.into_iter().collect(),
             findings: self.findings.into_iter().rev().collect(),
         }
     }

@@ -2,17 +2,14 @@
 
 use super::Planned;
 use super::mistakes::{self, Vocabulary};
-use super::report::{Finding, Weight};
-use crate::model::config;
+use super::verdict::{Finding, Owner, Weight};
 use crate::model::pod::Pod;
 use crate::model::text;
 use crate::providers::mistake::{Mistake, Remedy};
 use crate::providers::plan::Plan;
 use crate::providers::{Change, Provider};
-use crate::sidecars::classify::{Roles, SIDECARS};
-use crate::sidecars::hanging::likely_sidecars;
 
-/// Each finding is also a line in `refused` or in `warnings`.
+/// Each finding but an unknown is also a line in `refused` or in `warnings`.
 pub(super) struct Findings<'a> {
     vocabulary: &'a Vocabulary,
     pub list: Vec<Finding>,
@@ -30,16 +27,28 @@ impl<'a> Findings<'a> {
         }
     }
 
-    pub(super) fn add_plan(&mut self, pod: &Pod, planned: &Planned<'_>, was_served: bool) {
+    pub(super) fn add_plan(
+        &mut self,
+        pod: &Pod,
+        planned: &Planned<'_>,
+        was_served: bool,
+        has_account: bool,
+    ) {
         let provider = &*planned.provider;
         let name = provider.name();
+        for change in provider.faults(pod) {
+            self.warn(Finding::of_change(change));
+        }
         match &planned.plan {
             Plan::Refuse(why) => self.refuse(why.clone().within(name)),
             Plan::Grant(grant) => {
-                self.warnings.extend(grant.notes.iter().cloned());
+                // They could be about a ServiceAccount that is not at hand.
+                if has_account || !provider.needs_account(pod) {
+                    self.warnings.extend(grant.notes.iter().cloned());
+                }
                 for change in provider.changes(pod, grant) {
                     self.refused.push(format!("{name}: {change}"));
-                    self.add(Weight::Change, change);
+                    self.list.push(Finding::of_change(change));
                 }
                 for why in &planned.review.faults {
                     self.refuse(why.clone().within(name));
@@ -57,7 +66,11 @@ impl<'a> Findings<'a> {
                 why: format!("the pod needs {name}, and would start without it: {why}"),
                 lines: provider.lines_to_ask(pod),
             };
-            self.warn(Weight::Change, change);
+            let owner = match provider.why_left_out(pod) {
+                Some(_) if change.lines.is_none() => Owner::Platform,
+                _ => Owner::Team,
+            };
+            self.warn(Finding::of_change(change).owned_by(owner));
         }
     }
 
@@ -69,7 +82,7 @@ impl<'a> Findings<'a> {
                     why,
                     lines: None,
                 };
-                self.warn(Weight::Change, change);
+                self.warn(Finding::of_change(change));
             }
         }
     }
@@ -95,31 +108,6 @@ impl<'a> Findings<'a> {
         }
     }
 
-    pub(super) fn add_likely_sidecars(
-        &mut self,
-        pod: &Pod,
-        roles: &Roles,
-        config: &config::Sidecars,
-    ) {
-        let likely = likely_sidecars(pod, roles, config);
-        if likely.is_empty() {
-            return;
-        }
-        let listed = text::names(pod.annotation(SIDECARS).unwrap_or_default());
-        let all = [&listed[..], &likely].concat().join(",");
-        let change = Change {
-            cause: "a likely sidecar that Bookend will not stop",
-            why: format!(
-                "{} looks like a sidecar, but could be the pod's work, so it is not stopped",
-                likely.join(", ")
-            ),
-            lines: Some(format!(
-                "metadata: {{annotations: {{{SIDECARS}: {all:?}}}}}"
-            )),
-        };
-        self.warn(Weight::Advice, change);
-    }
-
     /// Its text starts with the provider's name.
     pub(super) fn refuse(&mut self, mistake: impl Into<Mistake>) {
         let Mistake { why, remedy } = mistake.into();
@@ -127,12 +115,8 @@ impl<'a> Findings<'a> {
             Remedy::Stay => Weight::Stay,
             Remedy::Change => Weight::Change,
         };
-        self.list.push(Finding {
-            weight,
-            cause: self.cause_of(&why),
-            detail: why.clone(),
-            lines: None,
-        });
+        self.list
+            .push(Finding::new(weight, self.cause_of(&why), &why));
         self.refused.push(why);
     }
 
@@ -143,17 +127,8 @@ impl<'a> Findings<'a> {
         key.map_or_else(|| text::clip(why, 80), String::from)
     }
 
-    fn warn(&mut self, weight: Weight, change: Change) {
-        self.warnings.push(change.to_string());
-        self.add(weight, change);
-    }
-
-    fn add(&mut self, weight: Weight, change: Change) {
-        self.list.push(Finding {
-            weight,
-            cause: change.cause.into(),
-            detail: change.why,
-            lines: change.lines,
-        });
+    pub(super) fn warn(&mut self, finding: Finding) {
+        self.warnings.push(finding.to_string());
+        self.list.push(finding);
     }
 }

@@ -6,12 +6,16 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::argo::Steps;
 use super::cores::in_shares;
 use super::shapes::{self, Shape};
 use crate::model::limits;
 use crate::model::object::{ObjectName, Objects};
-use crate::model::pod::{Meta, Pod, ServiceAccount};
+use crate::model::pod::{Meta, Pod, RestartPolicy, ServiceAccount};
 use crate::model::yaml::{self, Booleans, Document, dump};
+
+/// The kind of an unchecked file that holds no objects that can be read.
+pub(crate) const STRAY_FILE: &str = "file";
 
 /// An object that makes pods.
 pub struct Workload {
@@ -71,6 +75,19 @@ impl Manifests {
     pub fn read(&mut self, file: &str, bytes: &[u8], namespace: &str) -> Result<()> {
         self.read_file(file, bytes, namespace)
             .with_context(|| format!("cannot read {file}"))
+    }
+
+    /// For a file that was only found in a folder. If it cannot be read, it is noted as unchecked, and nothing of it counts.
+    pub(crate) fn read_or_note(&mut self, file: &str, bytes: &[u8], namespace: &str) {
+        let mut found = Self::default();
+        match found.read_file(file, bytes, namespace) {
+            Ok(()) => self.append(found),
+            Err(error) => self.unchecked.push(Unchecked {
+                kind: STRAY_FILE.into(),
+                source: file.into(),
+                why: format!("{error:#}"),
+            }),
+        }
     }
 
     fn read_file(&mut self, file: &str, bytes: &[u8], namespace: &str) -> Result<()> {
@@ -175,6 +192,26 @@ impl Manifests {
                     of,
                 )?;
             }
+            Shape::Template => {
+                let path = &yaml::child(place.path, "objects");
+                let value = &object["objects"];
+                self.list(
+                    Place {
+                        value,
+                        path,
+                        ..place
+                    },
+                    None,
+                )?;
+                if object["parameters"]
+                    .as_array()
+                    .is_some_and(|all| !all.is_empty())
+                {
+                    let why = "its parameters were not filled in; check the output of `oc process`";
+                    self.note_unchecked(kind, place, why.into());
+                }
+            }
+            Shape::Argo(steps) => self.argo(place, kind, steps)?,
             Shape::Account => self.accounts.push(place.account()?),
             Shape::Data(object_kind) => {
                 let Meta {
@@ -197,12 +234,29 @@ impl Manifests {
                     self.workloads.push(workload);
                 }
             }
-            Shape::Opaque { why } => self.unchecked.push(Unchecked {
-                kind: kind.into(),
-                source: place.source(),
-                why,
-            }),
+            Shape::Opaque { why } => self.note_unchecked(kind, place, why),
             Shape::Other => self.others.push(kind.into()),
+        }
+        Ok(())
+    }
+
+    fn note_unchecked(&mut self, kind: &str, place: Place<'_>, why: String) {
+        self.unchecked.push(Unchecked {
+            kind: kind.into(),
+            source: place.source(),
+            why,
+        });
+    }
+
+    fn argo(&mut self, place: Place<'_>, kind: &str, steps: Steps) -> Result<()> {
+        let own = place.own_metadata()?;
+        let (workloads, gaps) = steps.workloads(kind, &own, &place.source());
+        if workloads.is_empty() && gaps.is_empty() {
+            self.others.push(kind.into());
+        }
+        self.workloads.extend(workloads);
+        for why in gaps {
+            self.note_unchecked(kind, place, why);
         }
         Ok(())
     }
@@ -264,6 +318,9 @@ impl Place<'_> {
             let containers = yaml::child(&path, "spec.containers");
             bail!("line {line}: the {kind} {} has no {containers}", own.name);
         }
+        if !shapes::is_built_in(kind) && pod.spec.restart_policy.is_none() {
+            pod.spec.restart_policy = self.restart_policy_around(kind, steps);
+        }
         pod.metadata.name = own.name.clone();
         pod.metadata.namespace = own.namespace.clone();
         let mut outer = Vec::new();
@@ -279,6 +336,16 @@ impl Place<'_> {
             pod,
             outer,
         })
+    }
+
+    /// A controller takes it from beside the template, or has its own. That of a job lets the pod end.
+    fn restart_policy_around(&self, kind: &str, steps: &[String]) -> Option<RestartPolicy> {
+        let mut around = (0..steps.len())
+            .rev()
+            .map(|depth| &shapes::at(self.value, &steps[..depth])["restartPolicy"]);
+        let written = around.find_map(|policy| serde_json::from_value(policy.clone()).ok());
+        let known = written.filter(|policy| *policy != RestartPolicy::Unknown);
+        known.or(kind.ends_with("Job").then_some(RestartPolicy::OnFailure))
     }
 
     /// Some custom resources hold a pod's spec with no template around it.

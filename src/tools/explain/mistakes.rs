@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::Planned;
 use super::manifests::Workload;
+use super::verdict::{Finding, Weight};
 use crate::model::config::Config;
 use crate::model::pod::{
     Container, GATE_TOLERATION, OPT_IN, OWN_POD, Pairs, Pod, RestartPolicy, ServiceAccount,
@@ -50,7 +51,7 @@ fn own_keys() -> Keys {
 #[derive(Clone)]
 enum Meaning {
     WorksIn(Vec<Place>),
-    Mistake(String),
+    Mistake(Weight, String),
     Foreign,
 }
 
@@ -104,18 +105,18 @@ impl Vocabulary {
     }
 
     /// Checks the labels and annotations of one workload and its ServiceAccount.
-    pub(super) fn warnings(
+    pub(super) fn findings(
         &self,
         workload: &Workload,
         account: Option<&ServiceAccount>,
-    ) -> Vec<String> {
+    ) -> Vec<Finding> {
         let outer = workload
             .outer
             .iter()
             .map(|(owner, metadata)| (owner.as_str(), metadata));
         let pod = [("pod", &workload.pod.metadata)];
         let of_account = account.map(|account| ("ServiceAccount", &account.metadata));
-        let mut warnings = Vec::new();
+        let mut findings = Vec::new();
         for (owner, metadata) in outer.chain(pod).chain(of_account) {
             for (kind, pairs) in [
                 ("label", &metadata.labels),
@@ -123,17 +124,28 @@ impl Vocabulary {
             ] {
                 for key in pairs.keys() {
                     let fault = match self.meaning(key) {
-                        Meaning::WorksIn(places) => misplacement(key, &places, workload, account),
-                        Meaning::Mistake(why) => Some(why),
+                        // Older versions of Azure's webhook wanted their label on the ServiceAccount.
+                        Meaning::WorksIn(places) => {
+                            let weight = if owner == "ServiceAccount" {
+                                Weight::Unknown
+                            } else {
+                                Weight::Change
+                            };
+                            misplacement(key, &places, workload, account).map(|why| (weight, why))
+                        }
+                        Meaning::Mistake(weight, why) => Some((weight, why)),
                         Meaning::Foreign => None,
                     };
-                    warnings.extend(
-                        fault.map(|fault| format!("the {kind} {key} on the {owner} {fault}")),
-                    );
+                    if let Some((weight, why)) = fault {
+                        findings.push(about_key(
+                            weight,
+                            format!("the {kind} {key} on the {owner} {why}"),
+                        ));
+                    }
                 }
             }
         }
-        warnings
+        findings
     }
 
     fn meaning(&self, key: &str) -> Meaning {
@@ -146,9 +158,7 @@ impl Vocabulary {
             .filter(|(pattern, _)| text::matches(pattern, key));
         let places: Vec<_> = matching.map(|(_, place)| *place).collect();
         let meaning = match places.is_empty() {
-            true => self
-                .misspelling(key)
-                .map_or(Meaning::Foreign, Meaning::Mistake),
+            true => self.misspelling(key).unwrap_or(Meaning::Foreign),
             false => Meaning::WorksIn(places),
         };
         self.meanings
@@ -157,7 +167,7 @@ impl Vocabulary {
         meaning
     }
 
-    fn misspelling(&self, key: &str) -> Option<String> {
+    fn misspelling(&self, key: &str) -> Option<Meaning> {
         // Any other ending of Bookend's own domain counts as right.
         let domain_and_name = key
             .strip_prefix("bookend.")
@@ -170,13 +180,32 @@ impl Vocabulary {
             .flat_map(|(pattern, _)| spellings(pattern, key))
             .collect();
         if let Some(near) = text::nearest(key, candidates.iter().map(String::as_str)) {
-            return Some(format!("is unknown; did you mean {near}?"));
+            return Some(Meaning::Mistake(
+                Weight::Change,
+                format!("is unknown; did you mean {near}?"),
+            ));
         }
         let is_ours = self
             .own_prefixes
             .iter()
             .any(|prefix| key.starts_with(prefix));
-        is_ours.then(|| "is unknown".into())
+        // A webhook ignores a key that it does not know. One of Bookend's own keeps it from stopping anything.
+        let weight = if key.starts_with("bookend.dev/") {
+            Weight::Change
+        } else {
+            Weight::Unknown
+        };
+        is_ours.then(|| Meaning::Mistake(weight, "is unknown".into()))
+    }
+}
+
+fn about_key(weight: Weight, detail: String) -> Finding {
+    const CAUSE: &str = "a label or an annotation that does nothing";
+    match weight {
+        Weight::Unknown => {
+            Finding::unknown(CAUSE, detail, "remove it if the pod can do without it")
+        }
+        _ => Finding::new(weight, CAUSE, detail),
     }
 }
 
@@ -216,25 +245,23 @@ fn spellings(pattern: &str, key: &str) -> Vec<String> {
         return vec![pattern.into()];
     };
     let cuts = stem.len() - 1..=stem.len() + 1;
-    cuts.filter_map(|cut| Some(format!("{stem}{}", key.get(cut..)?)))
+    let ends = cuts.filter_map(|cut| key.get(cut..));
+    ends.filter(|end| !end.starts_with(['-', '.']))
+        .map(|end| format!("{stem}{end}"))
         .collect()
 }
 
 /// Values that do not do what they seem to.
-pub(super) fn in_values(pod: &Pod, plans: &[Planned<'_>]) -> Vec<String> {
+pub(super) fn in_values(pod: &Pod, plans: &[Planned<'_>]) -> Vec<Finding> {
     let mut found = unreadable_labels(pod, plans);
-    found.extend(
-        plans
-            .iter()
-            .flat_map(|planned| planned.provider.warnings(pod)),
-    );
     if pod.spec.restart_policy == Some(RestartPolicy::Unknown) {
         found.push(
             "Kubernetes rejects this restartPolicy; write Always, OnFailure or Never, in that case"
                 .into(),
         );
     }
-    found
+    let finding = |detail| Finding::new(Weight::Change, "a value that cannot be read", detail);
+    found.into_iter().map(finding).collect()
 }
 
 /// Labels that ask for a provider only if they are true.

@@ -1,14 +1,19 @@
 //! What would happen to a set of manifests, and why. It calls the same pure functions as the daemon.
 
+mod argo;
 mod cores;
+pub(crate) mod endings;
 mod findings;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
 mod keep_alive;
 pub(crate) mod manifests;
 mod mistakes;
+mod outside;
 pub(crate) mod report;
 pub(crate) mod shapes;
+pub(crate) mod surroundings;
+pub(crate) mod verdict;
 mod wait;
 
 use std::borrow::Cow;
@@ -19,12 +24,15 @@ use self::findings::Findings;
 use self::manifests::{Manifests, Workload};
 use self::mistakes::Vocabulary;
 use self::report::{Explained, Gets, Report, Role, Stop};
+use self::surroundings::Surroundings;
+use self::verdict::{Finding, Proof, Verdict, Weight};
 use crate::model::config::{Config, Mode};
-use crate::model::object::Objects;
+use crate::model::object::{ObjectName, Objects};
 use crate::model::pod::{Container, Pod, RestartPolicy, ServiceAccount};
 use crate::model::text;
 use crate::providers::plan::Plan;
 use crate::providers::{self, Provider, Review, Unserved};
+use crate::sidecars::catalogue::Kind;
 use crate::sidecars::classify::{Roles, classify};
 use crate::sidecars::decide;
 
@@ -106,6 +114,7 @@ fn object_warnings(manifests: &Manifests) -> Vec<String> {
 pub(crate) struct Explainer<'a> {
     config: Option<&'a Config>,
     vocabulary: Vocabulary,
+    surroundings: Surroundings,
 }
 
 /// One provider's plan for the workload.
@@ -139,6 +148,14 @@ impl<'a> Explainer<'a> {
         Self {
             config,
             vocabulary: Vocabulary::new(config.unwrap_or(&Config::default())),
+            surroundings: Surroundings::default(),
+        }
+    }
+
+    pub(crate) fn within(self, surroundings: Surroundings) -> Self {
+        Self {
+            surroundings,
+            ..self
         }
     }
 
@@ -168,46 +185,76 @@ impl<'a> Explainer<'a> {
         let plans: Vec<_> = providers.into_iter().map(plan).collect();
         let roles = classify(pod, &config.sidecars);
         let wait = wait::explain(pod, &config.sidecars);
+        let never = decide::never(pod, &roles);
+        let is_held = wait
+            .start
+            .as_ref()
+            .is_some_and(|start| !start.holds.is_empty());
+        let has_grant = plans.iter().any(|planned| planned.plan.grant().is_some());
 
         let mut findings = Findings::new(&self.vocabulary);
-        findings.warnings = self.vocabulary.warnings(workload, account);
-        findings.warnings.extend(mistakes::in_values(pod, &plans));
-        for planned in &plans {
-            let was_served = served_by.iter().any(|name| name == planned.provider.name());
-            findings.add_plan(pod, planned, was_served);
+        for finding in self.vocabulary.findings(workload, account) {
+            findings.warn(finding);
         }
-        findings.add_early_expansions(pod, &plans);
+        self.add_plans(&mut findings, pod, &plans, &served_by, account.is_some());
         findings.add_oversized(pod, config.nri.max_container_size);
-        findings.add_likely_sidecars(pod, &roles, &config.sidecars);
-        // Unknown keys are among the warnings already, with advice.
-        let mistakes = roles
-            .mistakes
-            .iter()
-            .filter(|mistake| !roles.about_unknown_keys.contains(mistake));
-        findings.warnings.extend(mistakes.cloned());
         if account.is_none() {
-            findings.warnings.extend(missing_account(pod, config));
+            missing_account(pod, config, &plans)
+                .into_iter()
+                .for_each(|finding| findings.warn(finding));
         }
         wait.refused
             .into_iter()
             .for_each(|why| findings.refuse(why));
         findings.warnings.extend(wait.warnings);
-        let is_held = wait
-            .start
-            .as_ref()
-            .is_some_and(|start| start.timeout_seconds.is_some());
-        if is_held || plans.iter().any(|planned| planned.plan.grant().is_some()) {
+        if is_held || has_grant {
             findings.warnings.extend(wait::warning_for_airflow(pod));
         }
-
         let keep_alive = keep_alive::explain(pod, &roles, &config.sidecars, &mut findings.warnings);
-        let never = decide::never(pod, &roles);
+        let is_kept_alive = keep_alive
+            .as_ref()
+            .is_some_and(|kept| !kept.sidecars.is_empty());
+        add_endings(
+            &mut findings,
+            pod,
+            &roles,
+            config,
+            is_held,
+            never.is_none() || is_kept_alive,
+        );
+        findings
+            .list
+            .extend(endings::open_restart_policy(workload, &roles));
+        findings
+            .list
+            .extend(is_kept_alive.then(needs_newer_containerd));
+
+        findings.list.extend(is_held.then(needs_ready_sidecars));
+
+        let from_chart = providers::audiences(config);
+        for finding in outside::audiences(pod, &plans, &from_chart, &self.surroundings) {
+            findings.warn(finding);
+        }
+        let is_served =
+            has_grant || is_held || is_kept_alive || never.is_none() || !served_by.is_empty();
+        if let Some(finding) = outside::placement(pod, &self.surroundings).filter(|_| is_served) {
+            findings.warn(finding);
+        }
+        let unread = Vec::from_iter(
+            plans
+                .iter()
+                .flat_map(|planned| planned.review.unread.clone()),
+        );
+        findings.list.extend(unread.iter().map(unread_object));
+
         Explained {
             kind: workload.kind.clone(),
             namespace: pod.metadata.namespace.clone(),
             name: pod.metadata.name.clone(),
             source: workload.source.clone(),
             service_account: pod.account_name().into(),
+            verdict: Verdict::of(&findings.list),
+            uses_bookend: is_served || !findings.list.is_empty(),
             start: wait.start,
             keep_alive,
             stops_sidecars: never.is_none(),
@@ -228,21 +275,106 @@ impl<'a> Explainer<'a> {
             refused: findings.refused,
             warnings: findings.warnings,
             findings: findings.list,
-            unread: plans
-                .into_iter()
-                .flat_map(|planned| planned.review.unread)
-                .collect(),
+            unread,
         }
+    }
+
+    fn add_plans(
+        &self,
+        findings: &mut Findings<'_>,
+        pod: &Pod,
+        plans: &[Planned<'_>],
+        served_by: &[String],
+        has_account: bool,
+    ) {
+        for finding in mistakes::in_values(pod, plans) {
+            findings.warn(finding);
+        }
+        for planned in plans {
+            let was_served = served_by.iter().any(|name| name == planned.provider.name());
+            findings.warnings.extend(planned.provider.warnings(pod));
+            findings.add_plan(pod, planned, was_served, has_account);
+            if has_account {
+                findings.list.extend(outside::missing_variables(
+                    pod,
+                    planned,
+                    self.config.is_some(),
+                ));
+            }
+        }
+        findings.add_early_expansions(pod, plans);
+        findings.list.extend(outside::stores(plans));
     }
 }
 
-fn missing_account(pod: &Pod, config: &Config) -> Option<String> {
+fn add_endings(
+    findings: &mut Findings<'_>,
+    pod: &Pod,
+    roles: &Roles,
+    config: &Config,
+    is_held: bool,
+    is_stopped: bool,
+) {
+    // Unknown keys are among the warnings already, with advice.
+    let mistakes = roles
+        .mistakes
+        .iter()
+        .filter(|mistake| !roles.about_unknown_keys.contains(mistake));
+    let mistakes = mistakes.map(|why| {
+        Finding::new(
+            Weight::Change,
+            "a mistake in the sidecars' annotations",
+            why,
+        )
+    });
+    let all = mistakes
+        .chain(endings::unmarked(pod, roles, &config.sidecars))
+        .chain(endings::init_before_sidecar(pod, roles, is_held))
+        .chain(endings::idle_delays(pod, roles, is_stopped));
+    all.for_each(|finding| findings.warn(finding));
+}
+
+fn missing_account(pod: &Pod, config: &Config, plans: &[Planned<'_>]) -> Option<Finding> {
+    let goes_by_account = |planned: &Planned<'_>| {
+        planned.plan.grant().is_some() && planned.provider.needs_account(pod)
+    };
     let name = pod.account_name();
-    let matters = name != "default" && providers::any_needs_account(pod, config);
+    let matters = (name != "default" || plans.iter().any(goes_by_account))
+        && providers::any_needs_account(pod, config);
     let namespace = &pod.metadata.namespace;
+    let detail = format!(
+        "the ServiceAccount {namespace}/{name} is not in these files, and is taken to have no annotations"
+    );
     matters.then(|| {
-        format!("the ServiceAccount {namespace}/{name} is not in these files, and is taken to have no annotations")
+        Finding::unknown(
+            "a ServiceAccount that was not read",
+            detail,
+            "add it to them",
+        )
     })
+}
+
+fn unread_object(object: &ObjectName) -> Finding {
+    let detail = format!("not checked: what it reads from {object}");
+    Finding::unknown(
+        "an object that was not read",
+        detail,
+        "give both to `bookend explain`",
+    )
+    .shown_by(Proof::Start)
+}
+
+fn needs_ready_sidecars() -> Finding {
+    let detail = "whether its sidecars get ready before the start-timeout";
+    let how = "a pod that gets ready in an enforced namespace settles it";
+    Finding::unknown("sidecars that the main containers wait for", detail, how)
+        .shown_by(Proof::Start)
+}
+
+fn needs_newer_containerd() -> Finding {
+    let detail = "whether its node can keep its sidecars alive, which needs containerd 2.2";
+    let how = "`bookend status` says so of a running pod";
+    Finding::unknown("sidecars that are to be kept alive", detail, how).shown_by(Proof::Daemon)
 }
 
 /// In the order of the stops.
@@ -269,6 +401,10 @@ fn role(container: &Container, roles: &Roles, plans: &[Planned<'_>]) -> Role {
         .iter()
         .find(|member| member.name == container.name)
     {
+        Some(member) if member.kind == Kind::Sidecar && roles.members.len() == 1 => (
+            "main".into(),
+            "it is the pod's only regular container".into(),
+        ),
         Some(member) => (
             format!("{:?}", member.kind).to_lowercase(),
             member.reason.clone(),

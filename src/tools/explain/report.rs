@@ -6,6 +6,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::manifests::Unchecked;
+use super::verdict::{Finding, Verdict, Weight};
 use crate::model::object::ObjectName;
 
 /// Its JSON is part of the interface.
@@ -24,6 +25,9 @@ pub(crate) struct Explained {
     pub name: String,
     pub source: String,
     pub service_account: String,
+    pub verdict: Verdict,
+    /// Whether Bookend would do anything for it, or a webhook does.
+    pub uses_bookend: bool,
     /// Why its containers would not start. Empty if they would.
     pub refused: Vec<String>,
     pub stops_sidecars: bool,
@@ -56,31 +60,14 @@ pub(crate) struct Stop {
     pub timeout_seconds: f64,
 }
 
-/// What a finding means for a move from the webhooks, from the least to the most.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Weight {
-    Advice,
-    Change,
-    Stay,
-}
-
-#[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
-pub(crate) struct Finding {
-    pub weight: Weight,
-    /// A few words that many workloads' findings share.
-    pub cause: String,
-    pub detail: String,
-    /// YAML to add to the pod's template.
-    pub lines: Option<String>,
-}
-
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Start {
     /// `hook`, `refusal` or `none`.
     pub held_by: &'static str,
     pub reason: String,
+    /// The main containers that wait.
+    pub holds: Vec<String>,
     pub timeout_seconds: Option<f64>,
     /// What makes each sidecar ready, by its name.
     pub ready_when: BTreeMap<String, String>,
@@ -122,6 +109,21 @@ impl Report {
             .any(|workload| !workload.refused.is_empty())
     }
 
+    pub(crate) fn has_to_keep_a_webhook(&self) -> bool {
+        let mut findings = self
+            .workloads
+            .iter()
+            .flat_map(|workload| &workload.findings);
+        findings.any(|finding| finding.weight == Weight::Stay)
+    }
+
+    pub(crate) fn count(&self, verdict: Verdict) -> usize {
+        self.workloads
+            .iter()
+            .filter(|workload| workload.verdict == verdict)
+            .count()
+    }
+
     /// The objects and the workloads that were not checked, or only in part.
     pub(crate) fn count_unchecked(&self) -> usize {
         let partly = self
@@ -148,7 +150,13 @@ impl fmt::Display for Report {
             .workloads
             .iter()
             .filter(|workload| !workload.refused.is_empty());
-        writeln!(f, "{} of {all} workloads would be refused", refused.count())
+        writeln!(f, "{} of {all} workloads would be refused", refused.count())?;
+        let [work, broken, unknown] =
+            [Verdict::Works, Verdict::Broken, Verdict::Unknown].map(|verdict| self.count(verdict));
+        writeln!(
+            f,
+            "Verdicts: {work} work, {broken} do not, and {unknown} cannot be known from here"
+        )
     }
 }
 
@@ -213,7 +221,14 @@ impl fmt::Display for Explained {
         for warning in &self.warnings {
             writeln!(f, "  warning: {warning}")?;
         }
-        Ok(())
+        let unknowns = self
+            .findings
+            .iter()
+            .filter(|finding| finding.weight == Weight::Unknown);
+        for finding in unknowns.filter(|finding| !self.warnings.contains(&finding.to_string())) {
+            writeln!(f, "  unknown: {finding}")?;
+        }
+        writeln!(f, "  verdict: {}", self.verdict)
     }
 }
 

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::argo::{self, Steps};
 use crate::model::object::ObjectKind;
 use crate::model::{text, yaml};
 
@@ -54,6 +55,9 @@ pub(crate) enum Shape<'a> {
         /// The way to each pod or pod's spec in it. A step is a key, or an index in brackets.
         templates: Vec<Vec<String>>,
     },
+    Argo(Steps),
+    /// OpenShift's, which has its objects under `objects`.
+    Template,
     /// It may make pods, and they cannot be seen.
     Opaque {
         why: String,
@@ -73,6 +77,12 @@ pub(crate) fn of<'a>(kind: &'a str, object: &Value) -> Shape<'a> {
         let of = Some(item).filter(|item| !item.is_empty());
         return Shape::List { of };
     }
+    if let Some(steps) = argo::steps(group, kind, object) {
+        return Shape::Argo(steps);
+    }
+    if kind == "Template" && object["objects"].is_array() {
+        return Shape::Template;
+    }
     if is_custom {
         return of_custom(kind, object);
     }
@@ -85,6 +95,12 @@ pub(crate) fn of<'a>(kind: &'a str, object: &Value) -> Shape<'a> {
         (_, Some((_, _, steps))) if is_workloads_group => Shape::Workload {
             templates: vec![steps.iter().map(|step| step.to_string()).collect()],
         },
+        (_, Some(_)) if group == "extensions" => Shape::Opaque {
+            why: format!(
+                "Kubernetes 1.16 removed it from {}; write apps/v1",
+                text::quote(version)
+            ),
+        },
         (_, Some(_)) => Shape::Opaque {
             why: format!(
                 "{} has no such kind; is the apiVersion misspelt?",
@@ -96,6 +112,10 @@ pub(crate) fn of<'a>(kind: &'a str, object: &Value) -> Shape<'a> {
         }
         _ => Shape::Other,
     }
+}
+
+pub(crate) fn is_built_in(kind: &str) -> bool {
+    WORKLOADS.iter().any(|(_, known, _)| *known == kind)
 }
 
 fn misspelt<'a>(kind: &str) -> Shape<'a> {
@@ -119,6 +139,11 @@ fn of_custom<'a>(kind: &str, object: &Value) -> Shape<'a> {
         ..Search::default()
     };
     search.look_in(&object["spec"]);
+    // Some have no `spec` around their parts.
+    if object["spec"].is_null() {
+        search.steps.clear();
+        search.look_in(object);
+    }
     match search.sign {
         _ if !search.templates.is_empty() => Shape::Workload {
             templates: search.templates,
@@ -213,8 +238,8 @@ mod tests {
                 "spec.podSpec",
             ),
             (
-                "argoproj.io/v1",
-                "Workflow",
+                "x.io/v1",
+                "Flow",
                 json!({"templates": [{"container": {}}]}),
                 "the key container",
             ),
@@ -230,6 +255,12 @@ mod tests {
                 "Deployment",
                 json!({}),
                 "is the apiVersion misspelt?",
+            ),
+            (
+                "extensions/v1beta1",
+                "Deployment",
+                json!({}),
+                "1.16 removed it",
             ),
             ("v1", "Node", json!({}), "Other"),
             ("policy/v1", "PodDisruptionBudget", json!({}), "Other"),

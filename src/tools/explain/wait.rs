@@ -73,6 +73,7 @@ fn describe(wait: &Wait) -> Start {
     Start {
         held_by,
         reason: format!("Bookend holds {mains} for up to {timeout}, {how}"),
+        holds: wait.mains.clone(),
         timeout_seconds: Some(wait.timeout.as_secs_f64()),
         ready_when: criteria.collect(),
     }

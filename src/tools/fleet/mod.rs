@@ -15,16 +15,11 @@ use super::installation::{Daemon, Installation, NoOutput};
 use crate::clients::api::is_forbidden;
 use crate::clients::operator::Collection;
 use crate::model::checkup::{self, CheckResult};
+use crate::model::nodes::unservable_kind;
 use crate::model::pod::Meta;
 use crate::model::status::Status;
 
 const NODES_AT_ONCE: usize = 64;
-/// No DaemonSet of Linux containers runs on a node with one of these labels.
-const UNSERVABLE: [(&str, &str); 3] = [
-    ("kubernetes.io/os", "windows"),
-    ("eks.amazonaws.com/compute-type", "fargate"),
-    ("type", "virtual-kubelet"),
-];
 
 #[derive(Clone, Copy)]
 pub(crate) enum Question<'a> {
@@ -60,7 +55,7 @@ pub(crate) async fn ask_all(
             summary.nodes += 1;
             match daemons.remove(&metadata.name) {
                 Some(daemon) => to_ask.push(daemon),
-                None if is_unservable(&metadata) => summary.unservable += 1,
+                None if unservable_kind(&metadata.labels).is_some() => summary.unservable += 1,
                 None => summary.add(
                     problems::NO_DAEMON,
                     &metadata.name,
@@ -88,12 +83,6 @@ pub(crate) async fn ask_all(
     }
     summary.finish();
     Ok(summary)
-}
-
-fn is_unservable(node: &Meta) -> bool {
-    UNSERVABLE
-        .iter()
-        .any(|(key, value)| node.labels.get(*key).is_some_and(|found| found == value))
 }
 
 enum Answer {

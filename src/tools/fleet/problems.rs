@@ -2,6 +2,7 @@
 
 use super::summary::Summary;
 use crate::model::checkup::{CheckResult, Grade};
+use crate::model::config::Mode;
 use crate::model::status::{GateState, PodStatus, Status};
 
 pub(super) const NO_DAEMON: &str = "Nodes with no daemon";
@@ -20,6 +21,11 @@ pub(super) fn in_status(status: &Status, summary: &mut Summary) {
         .entry(format!("{:?}", status.gate).to_lowercase())
         .or_default() += 1;
 
+    if status.mode == Mode::Observe {
+        for pattern in &status.enforce_namespaces {
+            *summary.enforced.entry(pattern.clone()).or_default() += 1;
+        }
+    }
     let gate = match status.gate {
         GateState::Dead => Some(match &status.gate_aside {
             Some(why) => format!("it stands aside: {why}"),
@@ -67,6 +73,11 @@ fn in_pod(node: &str, pod: &PodStatus, summary: &mut Summary) {
         .any(|identity| identity.state == "ready" || identity.state == "failing");
     *summary.pods.get_or_insert_default() += 1;
     *summary.served_pods.get_or_insert_default() += usize::from(is_served);
+    let is_observed = pod
+        .identity
+        .iter()
+        .any(|identity| identity.state == "observed");
+    *summary.observed_pods.get_or_insert_default() += usize::from(is_observed);
     let mut add = |kind, detail: &str| {
         summary.add(
             kind,

@@ -5,11 +5,8 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::model::text;
-
 /// Of each kind of problem. The JSON has them all.
 const EXAMPLES: usize = 3;
-const DETAIL_CHARS: usize = 160;
 
 /// Numbers of nodes, by something that they have.
 type Counts = BTreeMap<String, usize>;
@@ -27,6 +24,10 @@ pub(crate) struct Summary {
     pub gates: Counts,
     pub pods: Option<usize>,
     pub served_pods: Option<usize>,
+    /// Those that would get an identity or secrets, if their namespaces were enforced.
+    pub observed_pods: Option<usize>,
+    /// The patterns of the namespaces that are enforced on a node that observes.
+    pub enforced: Counts,
     pub passed_checks: Option<usize>,
     /// What `doctor` does not know to work.
     pub warnings: Counts,
@@ -85,6 +86,7 @@ impl fmt::Display for Summary {
         for (title, counts) in [
             ("Version:", &self.versions),
             ("Mode:", &self.modes),
+            ("Enforced:", &self.enforced),
             ("Gate:", &self.gates),
         ] {
             if !counts.is_empty() {
@@ -95,6 +97,12 @@ impl fmt::Display for Summary {
             writeln!(
                 f,
                 "Pods:     {pods}, of which {served} get an identity or secrets"
+            )?;
+        }
+        if let Some(observed @ 1..) = self.observed_pods {
+            writeln!(
+                f,
+                "Observed: {observed} more would, and no secret store has been tried for them"
             )?;
         }
         if let Some(passed) = self.passed_checks {
@@ -115,7 +123,7 @@ impl fmt::Display for Summary {
             };
             writeln!(f, "{kind}: {}{more}", problems.len())?;
             for Problem { node, detail } in problems.iter().take(EXAMPLES) {
-                writeln!(f, "  {node}  {}", text::clip(detail, DETAIL_CHARS))?;
+                writeln!(f, "  {node}  {detail}")?;
             }
         }
         Ok(())

@@ -52,6 +52,15 @@ fn fill(team: &Namespace) {
     team.pod("served", &owned).reaches("app", "running");
     team.pod("blocked", &injected(&[("auth-type", "aws")]))
         .reaches("app", "running");
+    team.pod("plain", &Template::new([idle("app")]));
+    team.account(
+        "own",
+        &[ROLE, ("eks.amazonaws.com/audience", "sts.example")],
+    );
+    team.pod(
+        "wrong-audience",
+        &Template::new([idle("app")]).account("own"),
+    );
     for sidecar_name in ["istio-proxy", "fluentd"] {
         let pod = team.job(
             sidecar_name,
@@ -71,10 +80,12 @@ fn assert_checked() {
     let want = [
         "CronJob/nightly change 0",
         "Deployment/web unchanged 2",
-        "Job/fluentd unchanged 1",
+        "Job/fluentd unknown 1",
         "Job/istio-proxy unchanged 1",
         "Pod/blocked stay 1",
-        "Rollout/served unchanged 1",
+        "Pod/plain unchanged 1",
+        "Pod/wrong-audience change 1",
+        "Rollout/served unknown 1",
     ];
     assert_eq!(
         (outcome.code, verdicts(&report)),
@@ -82,7 +93,7 @@ fn assert_checked() {
     );
     assert_eq!(
         report["totals"],
-        json!({"pods": 6, "unchanged": 4, "change": 1, "stay": 1})
+        json!({"pods": 8, "unchanged": 3, "unused": 1, "unknown": 2, "change": 2, "stay": 1})
     );
     assert_eq!(
         report["givenBack"],
@@ -105,6 +116,24 @@ fn assert_checked() {
     assert!(
         text.contains(r#"{bookend.dev/sidecars: "fluentd"}"#),
         "{text}"
+    );
+    let markdown = bookend("check -n moving -o markdown").output;
+    for (report, heading) in [
+        (&text, "== For the platform"),
+        (&markdown, "## For the platform"),
+    ] {
+        for want in [
+            heading,
+            "may not ask for the audience \"sts.example\"",
+            "Bookend will stop, when the main containers have finished: istio-proxy",
+            "Bookend takes over from the webhook of: vault",
+        ] {
+            assert!(report.contains(want), "{want}\n{report}");
+        }
+    }
+    assert!(
+        markdown.contains("| moving | 2 | 2 | 2 | 1 | 1 |"),
+        "{markdown}"
     );
     println!("{text}");
     assert_eq!(bookend("check -n default").code, 0);
@@ -130,7 +159,7 @@ fn check_needs_no_bookend_and_observing_goes_on_beside_an_enforced_namespace() {
     fill(&observed);
     assert_checked();
 
-    let _daemon = Daemon::start(json!({"mode": "observe", "enforceNamespaces": ["*-enforced"]}));
+    let daemon = Daemon::start(json!({"mode": "observe", "enforceNamespaces": ["*-enforced"]}));
     let served = observed.pod("later", &injected(&[]));
     let blocked = observed.pod("later-blocked", &injected(&[("auth-type", "aws")]));
     let needy = Template::new([needs_identity("main", "true"), sidecar("istio-proxy", "")])
@@ -144,5 +173,17 @@ fn check_needs_no_bookend_and_observing_goes_on_beside_an_enforced_namespace() {
     let hanging = observed.labelled("job-name=istio-proxy");
     daemon::logged(&hanging, "would stop");
     hanging.assert_undisturbed("istio-proxy");
+    let why = bookend(&format!(
+        "why -n moving {} --config {}",
+        hanging.name,
+        daemon.config_file()
+    ));
+    assert!(
+        why.code == 1
+            && why.output.contains("only observed")
+            && why.output.contains("gets       nothing"),
+        "{}",
+        why.output
+    );
     assert_eq!(api::writes_by_bookend(), [] as [serde_json::Value; 0]);
 }

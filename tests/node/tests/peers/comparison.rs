@@ -141,7 +141,11 @@ fn assert_check_sets_the_webhook_aside(provider: Provider, team: &Namespace, man
         team.pod("blocked", &blocked);
         want.push("Pod/blocked stay 1");
     }
-    want.push("Pod/movable unchanged 1");
+    // Nothing has tried Vault from the node yet.
+    want.push(match provider {
+        Provider::Vault => "Pod/movable unknown 1",
+        _ => "Pod/movable unchanged 1",
+    });
     let report = laptop::bookend(&format!("check -n {} -o json", team.0)).json();
     assert_eq!(laptop::verdicts(&report), want, "{report:#}");
     assert_eq!(

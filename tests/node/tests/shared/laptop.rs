@@ -37,6 +37,11 @@ fn by_chart_why_works_with_the_view_role_and_adds_the_daemons_view_with_more() {
         );
     }
     assert!(typo.output.lines().count() < 10, "{}", typo.output);
+    assert!(
+        !typo.output.contains("configuration cannot be read"),
+        "{}",
+        typo.output
+    );
     until_true("the refusal to show", || {
         let answer = bookend(&format!("why denied -o json {as_viewer}")).json();
         text(&answer["waitsFor"][0]).contains("cannot get secret/denied")
@@ -48,6 +53,28 @@ fn by_chart_why_works_with_the_view_role_and_adds_the_daemons_view_with_more() {
         "{with_more}"
     );
     println!("{}{with_more}", typo.output);
+
+    let sound = Template::new([idle("app")]).vault(&[vault::PASSWORD_FILE]);
+    let sound = team.pod("sound", &sound);
+    until_true("it to be ready", || sound.status("app")["ready"] == true);
+    let codes =
+        [as_viewer.as_str(), "-n why"].map(|flags| bookend(&format!("why sound {flags}")).code);
+    assert_eq!(
+        codes,
+        [2, 0],
+        "only the daemon knows that its refreshes work"
+    );
+    let hangs = team.pod(
+        "hangs",
+        &Template::new([shell("app", "true"), idle("tunnel")]),
+    );
+    hangs.reaches("app", "terminated");
+    let hangs = bookend(&format!("why hangs {as_viewer}"));
+    assert!(
+        hangs.code == 2 && hangs.output.contains(r#"{bookend.dev/sidecars: "tunnel"}"#),
+        "{}",
+        hangs.output
+    );
 
     let no_rights = bookend(&format!("status --all-nodes {as_viewer}"));
     assert!(
