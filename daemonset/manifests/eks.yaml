@@ -86,6 +86,32 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: bookend-read-accounts}
 subjects:
   - {kind: ServiceAccount, name: bookend, namespace: bookend}
+---
+# Source: bookend/templates/rbac.yaml
+# So that `bookend why` can tell a developer what their pod gets. The configuration holds no secret.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: bookend-read-config
+  namespace: bookend
+  labels:
+    app.kubernetes.io/name: bookend
+    app.kubernetes.io/version: "0.2.0"
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [bookend], verbs: [get]}
+---
+# Source: bookend/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: bookend-read-config
+  namespace: bookend
+  labels:
+    app.kubernetes.io/name: bookend
+    app.kubernetes.io/version: "0.2.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: bookend-read-config}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}
 
 ---
 # Source: bookend/templates/daemonset.yaml
