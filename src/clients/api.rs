@@ -66,6 +66,9 @@ pub(crate) fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
     })
 }
 
+/// The right of a node to ask for tokens with an audience.
+pub(crate) const AUDIENCE_VERB: &str = "request-serviceaccounts-token-audience";
+
 pub(crate) fn is_forbidden(error: &anyhow::Error) -> bool {
     refused_with(error) == Some(StatusCode::FORBIDDEN)
 }

@@ -78,6 +78,13 @@ impl Assignment<'_> {
             .await
     }
 
+    /// For a grant whose settings cannot be read.
+    pub(crate) async fn report_damage(self) -> Infallible {
+        let why = "the pod's stored plan is damaged; delete the pod";
+        (self.task.report)(Progress::Trouble(why.into()));
+        std::future::pending().await
+    }
+
     fn write_files(&self) -> Result<()> {
         for (path, content) in &self.grant.files {
             if !self.task.folder.path.join(path).exists() {

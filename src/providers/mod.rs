@@ -116,13 +116,17 @@ pub(crate) fn named<'a>(config: &'a Config, name: &str) -> Box<dyn Provider + 'a
     found.unwrap_or_else(|| Box::new(removed::Removed(name.into())))
 }
 
+/// The usual audience of each provider that is on.
+pub(crate) fn configured_audiences(config: &Config) -> Vec<String> {
+    let all = listed(config);
+    let on = all.iter().filter(|provider| provider.is_on());
+    on.filter_map(|provider| provider.audience().map(String::from))
+        .collect()
+}
+
 /// The audiences that the chart lets nodes ask for, with this configuration.
 pub(crate) fn audiences(config: &Config) -> Vec<String> {
-    let on = listed(config)
-        .into_iter()
-        .filter(|provider| provider.is_on());
-    let mut audiences =
-        Vec::from_iter(on.filter_map(|provider| provider.audience().map(String::from)));
+    let mut audiences = configured_audiences(config);
     if config.aws.enabled {
         audiences.push(aws::plan::AGENT_AUDIENCE.into());
     }

@@ -61,7 +61,7 @@ pub(crate) async fn examine(
                     audience(cluster, &name, &users).await,
                 );
             }
-            if !configured_audiences(&config).is_empty() {
+            if !providers::configured_audiences(&config).is_empty() {
                 report("ServiceAccounts", accounts(cluster, &pods).await);
             }
         }
@@ -177,20 +177,13 @@ async fn next_registration(cri: &Cri) -> Result<String> {
 /// ServiceAccounts, by namespace and name.
 type Users<'a> = BTreeSet<(&'a str, &'a str)>;
 
-fn configured_audiences(config: &Config) -> Vec<String> {
-    let all = providers::listed(config);
-    let on = all.iter().filter(|provider| provider.is_on());
-    on.filter_map(|provider| provider.audience().map(String::from))
-        .collect()
-}
-
 /// The configured audiences and those that this node's pods need, each with the accounts that need it.
 async fn audiences<'a>(
     cluster: &Cluster,
     config: &Config,
     pods: &'a [Pod],
 ) -> BTreeMap<String, Users<'a>> {
-    let configured = configured_audiences(config).into_iter();
+    let configured = providers::configured_audiences(config).into_iter();
     let mut found: BTreeMap<_, _> = configured.map(|name| (name, Users::new())).collect();
     for pod in pods.iter().filter(|pod| has_account(pod)) {
         let account = if providers::any_needs_account(pod, config) {

@@ -8,11 +8,9 @@ use serde::Deserialize;
 
 use super::explain::surroundings::{AudienceRule, Node, Surroundings};
 use super::installation::Installation;
-use crate::clients::api::is_forbidden;
+use crate::clients::api::{AUDIENCE_VERB, is_forbidden};
 use crate::clients::operator::{Collection, Operator};
 use crate::model::pod::Meta;
-
-const AUDIENCE_VERB: &str = "request-serviceaccounts-token-audience";
 
 /// The fields of a node, a ClusterRole or a ClusterRoleBinding that matter here.
 #[derive(Default, Deserialize)]

@@ -147,14 +147,14 @@ impl Answer {
         let unknown = unknowns(&explained, &evidence);
         let mut change = [&explained.refused[..], &explained.warnings].concat();
         change.retain(|line| !unknown.contains(line));
-        if Verdict::of(&explained.findings) == Verdict::Broken
+        if explained.verdict == Verdict::Broken
             && classify(pod, &config.sidecars).has(Kind::Sidecar)
             && !explained.stops_sidecars
         {
             change.push(explained.sidecars.clone());
         }
-        let goes_without =
-            why_idle.is_some() && explained.served_by.is_empty() && !gets(&explained).is_empty();
+        let gets = gets(&explained);
+        let goes_without = why_idle.is_some() && explained.served_by.is_empty() && !gets.is_empty();
         let is_broken = explained.verdict == Verdict::Broken
             || !waits_for.is_empty()
             || goes_without
@@ -176,11 +176,7 @@ impl Answer {
                 (false, false) => Verdict::Unknown,
                 (false, true) => Verdict::Works,
             },
-            gets: if goes_without {
-                Vec::new()
-            } else {
-                gets(&explained)
-            },
+            gets: if goes_without { Vec::new() } else { gets },
             waits_for,
             change,
             unknown,

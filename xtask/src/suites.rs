@@ -1,5 +1,7 @@
 //! Runs the suites of `tests/node`, each on a fresh node.
 
+mod table;
+
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -12,150 +14,12 @@ use anyhow::{Context, Result, ensure};
 use testkit::node::{self, Node};
 use testkit::{csi, image, in_parallel, peers, tools, vault};
 
+use self::table::{LateBuild, Occasion, SUITES, Suite, Work};
 use crate::build::{self, Programs};
 use crate::phases::timed;
 
-/// What a suite runs.
-#[derive(Clone, Copy)]
-enum Work {
-    /// A program in `tests/node/tests`, with its arguments.
-    Tests(&'static str, &'static str),
-    Soak,
-}
-
-/// A build or a download that only one suite needs. It is made when that suite's turn comes, while others wait for their nodes.
-#[derive(Clone, Copy)]
-struct LateBuild {
-    name: &'static str,
-    /// Tells the tests its folder.
-    variable: &'static str,
-    make: fn() -> Result<PathBuf>,
-}
-
 /// Nodes are sealed off from each other, and much of a suite's time is spent waiting.
 const SUITES_AT_ONCE: usize = 4;
-
-/// When a suite runs.
-#[derive(Eq, PartialEq)]
-enum Occasion {
-    Always,
-    OutsideCi,
-    /// It measures time, so it runs outside CI, with no other suite beside it.
-    OnIdleMachine,
-}
-
-struct Suite {
-    name: &'static str,
-    work: Work,
-    needs: &'static [LateBuild],
-    /// It is left out on a containerd whose version is lower.
-    oldest_containerd: [u32; 2],
-    starts_with_nri: bool,
-    /// Otherwise it runs only on the first containerd.
-    on_every_containerd: bool,
-    occasion: Occasion,
-    /// CI repeats only these tests on the other containerds, since they depend most on its version. An empty list means all.
-    repeated_in_ci: Option<&'static [&'static str]>,
-}
-
-impl Suite {
-    const fn new(name: &'static str, work: Work) -> Self {
-        Self {
-            name,
-            work,
-            needs: &[],
-            oldest_containerd: [0, 0],
-            starts_with_nri: true,
-            on_every_containerd: false,
-            occasion: Occasion::Always,
-            repeated_in_ci: Some(&[]),
-        }
-    }
-}
-
-/// The long ones come first, mixed so that some wait while others compute. On the first containerd,
-/// `shared-by-chart` stands for `shared`.
-const SUITES: [Suite; 12] = [
-    Suite::new("services", Work::Tests("services", "--test-threads=1")),
-    Suite {
-        starts_with_nri: false,
-        ..Suite::new("shared-by-chart", Work::Tests("shared", "--test-threads=4"))
-    },
-    Suite {
-        on_every_containerd: true,
-        repeated_in_ci: None,
-        ..Suite::new("alone", Work::Tests("alone", "--test-threads=1"))
-    },
-    Suite {
-        on_every_containerd: true,
-        repeated_in_ci: Some(&["gate::", "large::", "both_plugins_come_back"]),
-        ..Suite::new("faults", Work::Tests("faults", "--test-threads=1"))
-    },
-    Suite {
-        needs: &[LateBuild {
-            name: "the released build, and the example's with clippy",
-            variable: "BOOKEND_OTHER_BUILDS",
-            make: build::other_builds,
-        }],
-        ..Suite::new(
-            "other-builds",
-            Work::Tests("other_builds", "--test-threads=1"),
-        )
-    },
-    Suite::new("soak", Work::Soak),
-    Suite {
-        needs: &[LateBuild {
-            name: "cargo install",
-            variable: "BOOKEND_INSTALLED",
-            make: build::installs,
-        }],
-        starts_with_nri: false,
-        on_every_containerd: true,
-        ..Suite::new("install", Work::Tests("install", "--test-threads=1"))
-    },
-    Suite {
-        needs: &[
-            LateBuild {
-                name: "the last release's build",
-                variable: "BOOKEND_LAST_RELEASE",
-                make: build::last_release,
-            },
-            LateBuild {
-                name: "a real proxy and a real shipper",
-                variable: "BOOKEND_PROXY_AND_SHIPPER",
-                make: tools::proxy_and_shipper,
-            },
-        ],
-        oldest_containerd: [2, 2],
-        on_every_containerd: true,
-        ..Suite::new("keep-alive", Work::Tests("keep_alive", "--test-threads=4"))
-    },
-    Suite {
-        occasion: Occasion::OutsideCi,
-        ..Suite::new("churn", Work::Tests("churn", "--test-threads=1"))
-    },
-    Suite {
-        on_every_containerd: true,
-        repeated_in_ci: Some(&["identity::"]),
-        ..Suite::new(
-            "shared",
-            Work::Tests("shared", "--test-threads=6 --skip by_chart"),
-        )
-    },
-    Suite {
-        starts_with_nri: false,
-        occasion: Occasion::OutsideCi,
-        ..Suite::new("manual", Work::Tests("manual", "--nocapture"))
-    },
-    Suite {
-        on_every_containerd: true,
-        occasion: Occasion::OnIdleMachine,
-        ..Suite::new(
-            "gate-gap",
-            Work::Tests("faults", "--ignored --test-threads=1"),
-        )
-    },
-];
 
 #[derive(clap::Args)]
 pub struct Choice {

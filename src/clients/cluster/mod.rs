@@ -28,6 +28,7 @@ use self::credentials::Credentials;
 pub(crate) use self::kubeconfig::Location;
 pub use super::api::Refusal;
 use super::api::{self, is_forbidden, parse};
+use crate::clients::api::AUDIENCE_VERB;
 use crate::model::object::{Contents, ObjectName};
 use crate::model::pod::{Pod, ServiceAccount};
 use crate::model::text;
@@ -307,8 +308,6 @@ impl Cluster {
         }))
     }
 }
-
-const AUDIENCE_VERB: &str = "request-serviceaccounts-token-audience";
 
 /// Spells out the rule that lets nodes ask for an audience.
 pub fn audience_rule(audience: &str) -> String {

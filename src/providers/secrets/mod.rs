@@ -41,7 +41,8 @@ const STORE: &str = "the cloud";
 
 /// It has every namespace that either cloud has. A plan refuses a reference to a cloud that leaves its pod out.
 fn scope(config: &Config) -> Scope {
-    let (aws, azure) = (&config.aws.namespaces, &config.azure.namespaces);
+    let aws = &config.aws.namespaces;
+    let azure = &config.azure.namespaces;
     Scope::Namespaces(
         match (config.aws.secrets.enabled, config.azure.secrets.enabled) {
             (false, false) => {

@@ -9,7 +9,7 @@ use super::launcher::AUTHORITY_FILE;
 use super::plan::Settings;
 use crate::clients::tls;
 use crate::providers::budget::PodBudget;
-use crate::providers::keep::{Assignment, Progress};
+use crate::providers::keep::Assignment;
 use crate::providers::references::root::Answers;
 use crate::providers::vault::messages::{Record, Request};
 use crate::providers::vault::root::SessionBroker;
@@ -21,10 +21,7 @@ const RECORDS: [Record; 2] = [Record::VariablesSession, Record::VariablesFetched
 pub(super) async fn keep(work: Assignment<'_>) -> Infallible {
     let task = work.task;
     let Some(settings) = Settings::of(work.grant) else {
-        (task.report)(Progress::Trouble(
-            "the pod's stored plan is damaged; delete the pod".into(),
-        ));
-        return std::future::pending().await;
+        return work.report_damage().await;
     };
     let budget = PodBudget::of(task.pod);
     let own_login = settings.own_login.clone().map(Setup::plain);

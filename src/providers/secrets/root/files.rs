@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;
 
-use super::{allow_hosts, clipped, report_damage, serve_login};
+use super::{allow_hosts, clipped, serve_login};
 use crate::host::files::FileAttributes;
 use crate::model::limits;
 use crate::model::time::Moment;
@@ -24,7 +24,7 @@ const REFRESHED: &str = "secret-files-refreshed";
 
 pub(crate) async fn keep(work: Assignment<'_>) -> Infallible {
     let Some(settings) = Files::of(work.grant) else {
-        return report_damage(work).await;
+        return work.report_damage().await;
     };
     allow_hosts(&work.services.worker, &settings.access);
     let written = Written::find(work, &settings).await;

@@ -3,8 +3,6 @@
 pub(super) mod files;
 pub(super) mod variables;
 
-use std::convert::Infallible;
-
 use anyhow::{Context, Result};
 
 use super::access::{Access, AwsIdentity};
@@ -12,17 +10,11 @@ use super::messages::LoginRequest;
 use crate::model::{limits, text};
 use crate::providers::azure::root::binding::find_proxy;
 use crate::providers::budget::PodBudget;
-use crate::providers::keep::{Assignment, Progress, Retry, WAITING_POD_RETRY};
+use crate::providers::keep::{Assignment, Retry, WAITING_POD_RETRY};
 use crate::providers::wall::root::{Reply, Worker};
 
 /// Each token is exchanged at once, so it has the shortest life that the API server gives.
 const TOKEN_SECONDS: u64 = *limits::TOKEN_SECONDS.start();
-
-async fn report_damage(work: Assignment<'_>) -> Infallible {
-    let why = "the pod's stored plan is damaged; delete the pod";
-    (work.task.report)(Progress::Trouble(why.into()));
-    std::future::pending().await
-}
 
 fn clipped(reason: &str) -> String {
     text::clip(reason, limits::WORKER_REASON_CHARACTERS)

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 
 use anyhow::{Result, bail};
 
-use super::{allow_hosts, clipped, report_damage, serve_login};
+use super::{allow_hosts, clipped, serve_login};
 use crate::providers::keep::{Assignment, Progress};
 use crate::providers::references::root::Answers;
 use crate::providers::secrets::VARIABLES;
@@ -14,7 +14,7 @@ use crate::providers::wall::root::{Broker, Delegation, Reply};
 
 pub(crate) async fn keep(work: Assignment<'_>) -> Infallible {
     let Some(settings) = Variables::of(work.grant) else {
-        return report_damage(work).await;
+        return work.report_damage().await;
     };
     allow_hosts(&work.services.worker, &settings.access);
     let broker = VariablesBroker {

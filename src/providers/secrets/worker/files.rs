@@ -42,7 +42,8 @@ async fn keep_fresh(
         schedule.next().arrive().await;
         let due = schedule.due(Moment::now());
         let mut failures = refresh(task, &reader, settings, &due).await?;
-        let (now, jitter) = (Moment::now(), fastrand::f64());
+        let now = Moment::now();
+        let jitter = fastrand::f64();
         for name in due {
             schedule.settle(name, failures.remove(name), now, jitter);
         }

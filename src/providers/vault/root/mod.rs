@@ -26,7 +26,7 @@ use crate::host::store::{Folder, POD_RECORD};
 use crate::model::pod::Pod;
 use crate::providers::Services;
 use crate::providers::budget::PodBudget;
-use crate::providers::keep::{Assignment, PodTask, Progress, Retry, WAITING_POD_RETRY};
+use crate::providers::keep::{Assignment, PodTask, Retry, WAITING_POD_RETRY};
 use crate::providers::plan::Plan;
 use crate::providers::wall::root::Delegation;
 
@@ -41,10 +41,7 @@ struct Mounts(host::Ongoing);
 pub(crate) async fn keep(work: Assignment<'_>) -> Infallible {
     let Assignment { task, services, .. } = work;
     let Some(setup) = Setup::of(work.grant) else {
-        (task.report)(Progress::Trouble(
-            "the pod's stored plan is damaged; delete the pod".into(),
-        ));
-        return std::future::pending().await;
+        return work.report_damage().await;
     };
     let is_new = mount(task, services, setup.secrets.folders.len()).await;
     let budget = PodBudget::of(task.pod);

@@ -83,8 +83,10 @@ fn the_gate_holds_new_pods_and_a_new_daemon_reads_nothing_again() {
 
 #[test]
 fn a_pod_with_the_most_secrets_that_all_fail_keeps_to_its_budget() {
-    let (greedy, ordinary) = (team("cloud-greedy"), team("cloud-ordinary"));
-    let (glutton, owner) = (add_reader(&greedy), add_reader(&ordinary));
+    let greedy = team("cloud-greedy");
+    let ordinary = team("cloud-ordinary");
+    let glutton = add_reader(&greedy);
+    let owner = add_reader(&ordinary);
     let _daemon = Daemon::start(all_on());
     let files = Vec::from_iter((0..128).map(|n| {
         let name = format!("f{n}");

@@ -93,7 +93,8 @@ fn each_form_of_reference_gives_its_value_beside_one_from_vault() {
 
 #[test]
 fn pods_share_no_credentials_and_none_reads_anothers_secret() {
-    let (team, thieves) = (team("cloud-own"), team("cloud-thief"));
+    let thieves = team("cloud-thief");
+    let team = team("cloud-own");
     let owner = add_reader(&team);
     add_reader(&thieves);
     let references = Store::ALL.map(|store| store.put(&owner, "db", "only-for-its-owner"));
