@@ -49,3 +49,26 @@ fn the_largest_binary_secret_comes_out_whole() {
     let template = r#"{{ base64Decode (secret "kv/a").Data.v }}"#;
     assert!(render(template, &BASE64_STANDARD.encode(&binary)) == binary);
 }
+
+#[test]
+fn a_renderer_has_no_more_priority_than_the_worker() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_bookend"));
+    let mut child = command
+        .arg("render-templates")
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let read = |file| std::fs::read_to_string(format!("/proc/{}/{file}", child.id())).unwrap();
+    let is_confined =
+        |status: String| status.contains("NoNewPrivs:\t1") && status.contains("Seccomp:\t2");
+    // It sleeps only when it waits for its input.
+    while !(is_confined(read("status")) && read("status").contains("State:\tS")) {
+        assert!(!read("status").contains("State:\tZ"));
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    let stat = read("stat");
+    let niceness: i32 = stat.split(' ').nth(18).unwrap().parse().unwrap();
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert!(niceness >= 10, "{stat}");
+}

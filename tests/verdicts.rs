@@ -289,3 +289,37 @@ fn a_stray_file_is_named_and_the_rest_of_its_folder_is_reported() {
         "{unchecked}"
     );
 }
+
+#[test]
+fn a_pod_that_uses_a_secret_which_only_bank_vaults_fills_in_does_not_work() {
+    let secret =
+        "{kind: Secret, metadata: {name: db}, stringData: {PASSWORD: 'vault:secret/data/a#b'}}";
+    let by_key = "containers: [{name: app, env: [{name: A, valueFrom: {secretKeyRef: {name: db, key: PASSWORD}}}]}]";
+    let whole = "containers: [{name: app, envFrom: [{secretRef: {name: db}}]}]";
+    let mounted = format!("{APP}, volumes: [{{name: v, secret: {{secretName: db}}}}]");
+    let asks = "annotations: {bookend.dev/vault-env: 'true'}";
+    for (metadata, spec, verdict, said) in [
+        (
+            "",
+            by_key,
+            "broken",
+            "annotate the pod with bookend.dev/vault-env",
+        ),
+        (
+            "",
+            whole,
+            "broken",
+            "annotate the pod with bookend.dev/vault-env",
+        ),
+        (asks, whole, "unknown", "whether Vault lets the pod"),
+        (asks, &mounted, "broken", "leave this pod to the webhook"),
+        ("", APP, "works", r#""usesBookend":false"#),
+    ] {
+        let (_, report) = explain(&format!("{secret}\n---\n{}", pod(metadata, spec, "")), "");
+        let workload = &report["workloads"][0];
+        assert!(
+            workload["verdict"] == verdict && workload.to_string().contains(said),
+            "{spec}: {workload}"
+        );
+    }
+}

@@ -11,6 +11,7 @@ config:
   # `observe` changes nothing, except in the namespaces of enforceNamespaces.
   mode: observe
   # enforceNamespaces: [team-a]
+  # `rehearse: true` has `observe` log in as each pod and try its secrets. It delivers nothing; see docs/moving.md.
   azure:
     enabled: true
     # Key Vault; see docs/cloud-secrets.md.

@@ -68,7 +68,11 @@ fn asking_account() -> ServiceAccount {
 
 fn set_variable(pod: &mut Pod, value: String) {
     let name = "VARIABLE".into();
-    pod.spec.containers[1].env = vec![Variable { name, value }];
+    pod.spec.containers[1].env = vec![Variable {
+        name,
+        value,
+        ..Variable::default()
+    }];
 }
 
 /// The input is items with 0xff between them: two bytes that pick a key, and then its value. The number after the last

@@ -9,6 +9,7 @@ use super::cluster::{ClusterArguments, show_progress, with_progress};
 use crate::model::config;
 use crate::tools::check::check;
 use crate::tools::check::markdown::Markdown;
+use crate::tools::views::Views;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Output {
@@ -48,7 +49,10 @@ pub(super) async fn run(arguments: &Arguments) -> Result<bool> {
         None => installation.config().await?,
     };
     // A pod that is running shows nothing of a configuration that is only proposed.
-    let installed = config.as_ref().filter(|_| arguments.config.is_none());
+    let views = match arguments.config {
+        None if config.is_some() => Views::of_cluster(installation).await?,
+        _ => Views::default(),
+    };
     let namespace = arguments
         .namespace
         .as_deref()
@@ -58,7 +62,7 @@ pub(super) async fn run(arguments: &Arguments) -> Result<bool> {
         installation,
         namespace,
         config.as_ref(),
-        installed,
+        views,
         &show_progress,
     ))
     .await?;

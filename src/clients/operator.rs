@@ -1,13 +1,14 @@
 //! The API server, as the person who runs a command. It only reads, and runs Bookend's own commands in its pods.
 
 use std::path::PathBuf;
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use hyper::StatusCode;
 use hyper::header::{HeaderValue, USER_AGENT};
 use k8s_openapi::api::core::v1;
-use kube::api::{Api, AttachParams, ListParams};
+use kube::api::{Api, AttachParams, ListParams, LogParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -208,6 +209,34 @@ impl Operator {
 
     async fn call<T: DeserializeOwned>(&self, request: hyper::Request<Vec<u8>>) -> Result<T> {
         parse(&self.within(self.client.request_text(request)).await?)
+    }
+
+    /// What a container has logged lately, by its node's clock. `None` if that is too much to read.
+    pub(crate) async fn recent_log(
+        &self,
+        namespace: &str,
+        pod: &str,
+        container: &str,
+        age: Duration,
+    ) -> Result<Option<String>> {
+        let pods = Collection::core("pods", Some(namespace)).path();
+        let parameters = LogParams {
+            container: Some(container.into()),
+            since_seconds: Some(age.as_secs().try_into()?),
+            limit_bytes: Some(MAX_OUTPUT.try_into()?),
+            ..LogParams::default()
+        };
+        let request = kube::core::Request::new(pods).logs(pod, &parameters)?;
+        let read = async {
+            let mut log = Vec::new();
+            let mut stream = pin!(self.within(self.client.request_stream(request)).await?);
+            futures_util::AsyncReadExt::read_to_end(&mut stream, &mut log).await?;
+            anyhow::Ok(log)
+        };
+        let log = tokio::time::timeout(self.timeout, read).await;
+        let log = log.ok().context("no answer in time")??;
+        let is_whole = (log.len() as u64) < MAX_OUTPUT;
+        Ok(is_whole.then(|| String::from_utf8_lossy(&log).into_owned()))
     }
 
     /// Runs a command in a container, as `kubectl exec` does.

@@ -32,6 +32,7 @@ pub(super) struct Metrics {
     injected: Counters,
     refused: Counters,
     observed: Counters,
+    rehearsals: Counters,
     bare: Counters,
     failed: Counters,
     stopped: Counters,
@@ -74,6 +75,10 @@ impl Default for Metrics {
             injected: counters("injected", "Containers given an identity"),
             refused: counters("refused", "Refusals to create a container"),
             observed: counters("observed", "What would have been done but for observe mode"),
+            rehearsals: counters(
+                "rehearsals",
+                "Tries at an observed pod's tokens and secrets",
+            ),
             bare: counters(
                 "started_bare",
                 "Containers that started without a decision on their identity",
@@ -169,6 +174,11 @@ impl Metrics {
             namespace,
             &[("provider", provider), ("action", action)],
         );
+    }
+
+    pub(super) fn rehearsed(&self, namespace: &str, provider: &str, result: &str) {
+        let labels = [("provider", provider), ("result", result)];
+        self.count(&self.rehearsals, namespace, &labels);
     }
 
     pub(super) fn bare(&self, namespace: &str, provider: &str, reason: &str) {

@@ -15,6 +15,7 @@ use crate::admission::preparation::Preparation;
 use crate::admission::wrap::KeepState;
 use crate::model::config::Config;
 use crate::model::pod::{ContainerStatus, Pod};
+use crate::model::rehearsal::Rehearsal;
 use crate::model::sandbox::Network;
 use crate::providers;
 use crate::sidecars::reading::{LastReading, Reading};
@@ -53,10 +54,16 @@ impl Object {
 pub(super) struct PodState {
     /// By the provider's name.
     pub preparations: BTreeMap<String, Preparation>,
+    /// Of the plans that are only observed, by the provider's name.
+    pub rehearsals: BTreeMap<String, Rehearsal>,
     pub containers: Containers,
     /// When a container was first refused. The wait for the pod's ServiceAccount counts from then.
     pub first_refusal: Option<Instant>,
     pub start: WaitState,
+    /// The sidecars got ready, and the mains were let run.
+    pub is_released: bool,
+    /// Bookend is draining, and this pod came after that.
+    pub is_turned_away: bool,
     pub keep: KeepState,
     pub inits: InitsStatus,
     /// These two are lines for `bookend status`.

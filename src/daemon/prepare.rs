@@ -1,5 +1,6 @@
 //! One provider's part of a pod's task: it makes the plan, stores it, and runs the provider's keeper.
 
+use std::convert::Infallible;
 use std::future::{pending, ready};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -9,13 +10,14 @@ use tokio::sync::Mutex;
 
 use super::metrics::Metrics;
 use super::pods::{Entry, Object};
+use super::rehearsal;
 use crate::admission::preparation::Preparation;
 use crate::host::store::Folder;
 use crate::model::config::{Config, Mode};
 use crate::model::pod::{Pod, ServiceAccount};
 use crate::providers::keep::{Assignment, PodTask, Progress, Retry, WAITING_POD_RETRY, stored};
-use crate::providers::plan::Plan;
-use crate::providers::questions::Answer;
+use crate::providers::plan::{Grant, Plan};
+use crate::providers::questions::{Answer, Notices};
 use crate::providers::{self, Provider, Services};
 
 /// How long one read of a ServiceAccount serves all of a pod's providers.
@@ -140,6 +142,9 @@ impl Preparer<'_> {
         loop {
             let pod = objects.borrow_and_update().pod.clone().unwrap_or_default();
             let config = configs.borrow_and_update().clone();
+            self.entry
+                .state
+                .send_if_modified(|state| state.rehearsals.remove(&self.provider).is_some());
             let is_relabelled = |object: &Object| {
                 object.pod.as_ref().is_some_and(|new| {
                     new.metadata.labels != pod.metadata.labels
@@ -202,10 +207,30 @@ impl Preparer<'_> {
                 }
                 Next::AwaitChange => {
                     self.show(&plan, mode);
+                    if let Some(grant) = plan.grant().filter(|_| config.rehearse) {
+                        Box::pin(self.rehearse(&*provider, pod, grant)).await;
+                    }
                     return pending().await;
                 }
             }
         }
+    }
+
+    async fn rehearse(&self, provider: &dyn Provider, pod: &Pod, grant: &Grant) -> Infallible {
+        let work = Assignment {
+            grant,
+            task: PodTask {
+                pod,
+                folder: self.folder,
+                config: &self.services.config,
+                report: &|_| (),
+            },
+            services: self.services,
+            network: &self.entry.network.subscribe(),
+            notices: &Notices::default(),
+            answer: &|_, _| (),
+        };
+        rehearsal::run(provider, work, self.entry, self.metrics).await
     }
 
     async fn plan_from_account(&self, provider: &dyn Provider, pod: &Pod) -> Plan {

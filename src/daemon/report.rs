@@ -6,12 +6,15 @@ use super::LiveConfig;
 use super::health::{Condition, Health};
 use super::pods::{Entry, Pods};
 use super::role::{Phase, Role};
+use crate::admission::hold::WaitState;
 use crate::admission::preparation::{Keeping, Preparation};
+use crate::admission::wrap::KeepState;
 use crate::host::gate_folder::GateFolder;
-use crate::model::config::Config;
+use crate::model::config::{Config, Mode};
 use crate::model::status::{Identity, Link, PodStatus, Status};
 use crate::providers::plan::Plan;
 use crate::providers::wall::root::Worker;
+use crate::sidecars::decide::never;
 use crate::sidecars::hanging;
 
 pub(super) struct Reporter {
@@ -76,23 +79,44 @@ fn link(condition: Condition) -> Link {
     }
 }
 
-fn pod_status(entry: &Entry, config: &Arc<Config>) -> Option<PodStatus> {
+pub(super) fn pod_status(entry: &Entry, config: &Arc<Config>) -> Option<PodStatus> {
     let pod = entry.pod()?;
     let roles = &entry.reading(config).roles;
     let hang = hanging::hang(&pod, &entry.container_statuses.lock(), roles, &[]);
     let state = entry.state.borrow();
     let not_begun = Preparation::default();
     let providers = state.provider_names(config);
-    let identities = providers
-        .iter()
-        .map(|name| identity(name, state.preparations.get(name).unwrap_or(&not_begun)));
+    let identities = providers.iter().map(|name| Identity {
+        rehearsal: state.rehearsals.get(name).cloned(),
+        ..identity(name, state.preparations.get(name).unwrap_or(&not_begun))
+    });
+    let identities = Vec::from_iter(identities);
+    let mode = match config.mode_in(&pod.metadata.namespace) {
+        Mode::Drain if !state.is_turned_away => Mode::Enforce,
+        mode => mode,
+    };
+    let would = [
+        (
+            "inject",
+            identities
+                .iter()
+                .any(|identity| identity.state == "observed"),
+        ),
+        ("hold", matches!(state.start, WaitState::Observed { .. })),
+        ("keep_alive", matches!(state.keep, KeepState::Observed(_))),
+        (
+            "stop",
+            mode == Mode::Observe && never(&pod, roles).is_none(),
+        ),
+    ];
+    let would = would.into_iter().filter(|(_, is_so)| *is_so);
     let held = state.start.held().iter();
     let held = held.filter(|main| state.containers.has_had_its_turn(main));
     Some(PodStatus {
         namespace: pod.metadata.namespace.clone(),
         name: pod.metadata.name.clone(),
         uid: entry.uid.clone(),
-        identity: identities.collect(),
+        identity: identities,
         sidecars: state.sidecars.clone(),
         bare: state.bare(&pod),
         last_problem: state.last_problem.clone(),
@@ -101,6 +125,10 @@ fn pod_status(entry: &Entry, config: &Arc<Config>) -> Option<PodStatus> {
         unstarted_sidecars: hang.unwrap_or_default().not_started,
         keep_alive: state.inits.line.clone(),
         sidecar_restarts: state.inits.restarts.clone(),
+        mode: Some(mode),
+        would: would.map(|(action, _)| action.into()).collect(),
+        released: state.is_released,
+        kept_alive: state.inits.are_all_kept,
     })
 }
 
@@ -122,6 +150,7 @@ fn identity(provider: &str, preparation: &Preparation) -> Identity {
         state: state.into(),
         detail: detail.into(),
         expires: keeping.and_then(Keeping::expires).map(|at| at.to_string()),
+        rehearsal: None,
     }
 }
 

@@ -20,7 +20,7 @@ use super::prepare::{AccountReads, Preparer};
 use super::role::{Phase, Role};
 use super::stopper::{Stopper, Stops};
 use super::wake::{self, Waker};
-use super::{bare, inits, waiter};
+use super::{bare, inits, pod_log, waiter};
 use crate::host::store::{Folder, POD_RECORD, Store};
 use crate::host::{self, memory};
 use crate::model::config::{Config, Mode};
@@ -182,6 +182,7 @@ impl Tasks {
             never = waker.run() => never,
             never = stopper.run() => never,
             never = bare::report(entry, cri, &self.metrics) => never,
+            never = pod_log::report_status(self, entry) => never,
         }
     }
 
@@ -195,6 +196,10 @@ impl Tasks {
             let namespace = pod.as_ref().map_or("", |pod| &pod.metadata.namespace);
             let mode = configs.borrow_and_update().mode_in(namespace);
             let is_ours = mode == Mode::Enforce || folder.exists();
+            entry.state.send_if_modified(|state| {
+                state.is_turned_away = mode == Mode::Drain && !is_ours;
+                false // nothing waits for this
+            });
             let stored = if is_ours {
                 folder.save(POD_RECORD, &pod)
             } else {

@@ -9,6 +9,7 @@ use anyhow::Result;
 use tokio::time::{Instant, sleep};
 
 use super::metrics::Metrics;
+use super::pod_log::HoldLog;
 use super::pods::Entry;
 use crate::admission::hold::{WaitState, Waiting};
 use crate::clients::cri::{Observed, Run, State};
@@ -42,6 +43,7 @@ struct Waiter<'a> {
     mistakes: Vec<String>,
     hook_support: Option<Result<Arc<Support>, String>>,
     probes: Probes,
+    log: HoldLog,
     /// The ids of the mains whose failure has been reported.
     failed_mains: BTreeSet<String>,
     /// When the first of the pod's regular containers was seen.
@@ -89,6 +91,7 @@ pub(super) async fn run(
             services.cri.clone(),
             services.shared.get(Allowance::default),
         ),
+        log: HoldLog::default(),
         failed_mains: BTreeSet::new(),
         began: None,
         last_event: Instant::now(),
@@ -174,7 +177,7 @@ impl Waiter<'_> {
         self.report_mistakes(mistakes);
         match (wait, &self.record) {
             (Err(why), None) => Ok(self.set_free(&format!("no wait: {why}"), Next::AtAnEvent)),
-            (Err(why), Some(_)) => self.release(Vec::new(), config, "cancelled", why),
+            (Err(why), Some(_)) => self.release(Vec::new(), config, "cancelled", why).await,
             (Ok(wait), None) if config.mode_in(&pod.metadata.namespace) == Mode::Observe => {
                 Ok(self.observe(wait))
             }
@@ -192,6 +195,7 @@ impl Waiter<'_> {
         config: &Arc<Config>,
     ) -> Result<Next> {
         if matches!(self.entry.state.borrow().start, WaitState::Unplanned) {
+            self.note_release(&ready_runs);
             self.set_free("the wait for the sidecars is over", Next::AtAnEvent);
         }
         if ready_runs.is_empty() {
@@ -245,6 +249,13 @@ impl Waiter<'_> {
             .send_modify(|state| state.containers.begin_round_of_wait());
     }
 
+    fn note_release(&self, ready_runs: &[String]) {
+        self.entry.state.send_if_modified(|state| {
+            state.is_released = !ready_runs.is_empty();
+            false // nothing waits for this
+        });
+    }
+
     fn set_free(&self, status: &str, next: Next) -> Next {
         publish(self.entry, WaitState::Free, Some(status.into()));
         next
@@ -285,7 +296,7 @@ impl Waiter<'_> {
         let held = self.record.as_ref().map_or(&[][..], |record| &record.mains);
         let mains = round::mains(wait, facts, held, &earlier_runs);
         if mains.is_empty() {
-            return self.end_with_no_mains(config);
+            return self.end_with_no_mains(config).await;
         }
         let has_run = |name: &String| {
             runs.runs
@@ -312,7 +323,9 @@ impl Waiter<'_> {
             _ if have_mains_failed => "failed: the main containers did not start".into(),
             Readiness::Ready => {
                 let ready_runs = round::running_sidecars(wait, &runs);
-                return self.release(ready_runs, config, "ready", "the sidecars are ready");
+                return self
+                    .release(ready_runs, config, "ready", "the sidecars are ready")
+                    .await;
             }
             Readiness::Waiting(why) => format!("waiting: {why}"),
             Readiness::Failed(why) => format!("failed: {why}"),
@@ -328,12 +341,17 @@ impl Waiter<'_> {
         let saved = self.save(record, config);
         let hook = saved.map_err(|error| format!("{error:#}")).and(hook);
         let waiting = Waiting {
-            mains,
-            progress,
+            mains: mains.clone(),
+            progress: progress.clone(),
             timeout: wait.timeout,
             hook,
         };
         publish(self.entry, WaitState::Waiting(waiting), Some(status));
+        if let Readiness::Waiting(reason) = &progress {
+            let cri = &self.services.cri;
+            let waited = self.waited();
+            self.log.note_hold(cri, &mains, &runs, waited, reason).await;
+        }
         Ok(if has_begun && !have_mains_failed {
             Next::After(LOOK_PERIOD)
         } else {
@@ -341,13 +359,13 @@ impl Waiter<'_> {
         })
     }
 
-    fn end_with_no_mains(&mut self, config: &Config) -> Result<Next> {
+    async fn end_with_no_mains(&mut self, config: &Config) -> Result<Next> {
         if self.record.is_none() {
             let status = "no wait: the main containers had started already";
             return Ok(self.set_free(status, Next::Never));
         }
         let reason = "the containers that it held are no longer main containers";
-        self.release(Vec::new(), config, "cancelled", reason)
+        self.release(Vec::new(), config, "cancelled", reason).await
     }
 
     fn assess(&self, wait: &Wait, facts: Facts<'_>, earlier_runs: &[String]) -> Readiness {
@@ -388,13 +406,15 @@ impl Waiter<'_> {
     }
 
     /// With no `ready_runs`, the pod never waits again.
-    fn release(
+    async fn release(
         &mut self,
         ready_runs: Vec<String>,
         config: &Config,
         outcome: &str,
         reason: &str,
     ) -> Result<Next> {
+        self.log.note_release(&self.services.cri).await;
+        self.note_release(&ready_runs);
         // A pod that was never seen waiting has no hook to read this, and goes on without the record if it has to.
         let mains = self.record.as_ref().map(|record| record.mains.clone());
         let is_awaited = mains.is_some();
@@ -407,7 +427,7 @@ impl Waiter<'_> {
             _ => self.record = Some(record),
         }
         self.probes.end_all();
-        let waited = self.began.map(|at| at.elapsed()).unwrap_or_default();
+        let waited = self.waited();
         let seconds = format!("{:.2}", waited.as_secs_f64());
         tracing::info!(pod = self.entry.name(), reason, %seconds, "released");
         self.metrics.wait_ended(&self.namespace(), outcome);
@@ -450,6 +470,10 @@ impl Waiter<'_> {
             self.entry.set_problem(reason);
         }
         self.mistakes = mistakes.to_vec();
+    }
+
+    fn waited(&self) -> Duration {
+        self.began.map(|at| at.elapsed()).unwrap_or_default()
     }
 
     fn namespace(&self) -> String {

@@ -14,7 +14,8 @@ use seccompiler::{
 use crate::model::limits;
 
 const NOBODY: u32 = 65_534;
-/// When both want a processor, the core gets about nine tenths of it.
+/// When both want a processor, the core gets about nine tenths of it. The renderers have it too: at the core's priority,
+/// a few heavy templates would starve the worker, and other pods' leases would run out.
 const NICENESS: i32 = 10;
 
 /// Memory, signals, and the descriptors that the process has.
@@ -76,6 +77,7 @@ pub(crate) fn confine_renderer() -> Result<()> {
     let seconds = limits::RENDER_CPU_SECONDS;
     setrlimit(Resource::RLIMIT_CPU, seconds, seconds + 1)?;
     set_limit(Resource::RLIMIT_DATA, limits::RENDER_MEMORY_BYTES)?;
+    rustix::process::nice(NICENESS)?;
     become_nobody()?;
     allow_only(unconditionally(&TO_COMPUTE))
 }

@@ -4,6 +4,7 @@ pub(crate) mod beneath;
 mod blocking;
 pub(crate) mod config_file;
 pub(crate) mod confinement;
+pub(crate) mod container_log;
 pub(crate) mod container_processes;
 pub(crate) mod files;
 pub(crate) mod gate_folder;

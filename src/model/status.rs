@@ -6,6 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::config::Mode;
+use super::rehearsal::Rehearsal;
 
 /// In the state folder. The daemon that acts listens on it.
 pub const STATUS_SOCKET: &str = "status.sock";
@@ -135,7 +136,7 @@ pub enum GateState {
     Dead,
 }
 
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Debug, Default, Deserialize, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct PodStatus {
     pub namespace: String,
@@ -161,6 +162,18 @@ pub(crate) struct PodStatus {
     /// How often an init has started each sidecar again.
     #[serde(default)]
     pub sidecar_restarts: BTreeMap<String, u32>,
+    /// The mode that holds for this pod. It is `drain` only for one that has been turned away.
+    #[serde(default)]
+    pub mode: Option<Mode>,
+    /// What Bookend would do but for `observe` mode: `inject`, `hold`, `keep_alive` or `stop`.
+    #[serde(default)]
+    pub would: Vec<String>,
+    /// Its sidecars got ready, and its main containers were let run.
+    #[serde(default)]
+    pub released: bool,
+    /// Whether each of its sidecars has the init, or would have. It is absent until that is known.
+    #[serde(default)]
+    pub kept_alive: Option<bool>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -171,6 +184,8 @@ pub(crate) struct Identity {
     pub detail: String,
     /// When the token, or the first of the leased secrets, expires.
     pub expires: Option<String>,
+    #[serde(default)]
+    pub rehearsal: Option<Rehearsal>,
 }
 
 fn lower_case(value: impl fmt::Debug) -> String {
@@ -273,6 +288,10 @@ impl fmt::Display for Identity {
         if let Some(at) = &self.expires {
             write!(f, ", expires {at}")?;
         }
-        write!(f, " ({})", self.detail)
+        write!(f, " ({})", self.detail)?;
+        match &self.rehearsal {
+            Some(rehearsal) => write!(f, ", and {rehearsal}"),
+            None => Ok(()),
+        }
     }
 }

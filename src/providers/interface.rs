@@ -3,7 +3,7 @@
 #[cfg(node)]
 use {
     super::Services, super::keep::Assignment, super::wall::worker::WorkerTask,
-    crate::host::store::Folder, std::convert::Infallible,
+    crate::host::store::Folder, crate::model::rehearsal::Rehearsal, std::convert::Infallible,
 };
 
 use anyhow::Result;
@@ -79,6 +79,18 @@ pub(crate) trait Keeper: Selector {
         Box::pin(async { anyhow::bail!("{} has no work for the worker", self.name()) })
     }
 
+    /// Tries what `keep` would do, for a pod that is only observed. It changes nothing in the pod's folder or in a store.
+    #[cfg(node)]
+    fn rehearse<'a>(&'a self, work: Assignment<'a>) -> BoxFuture<'a, Rehearsal> {
+        Box::pin(work.rehearse_token())
+    }
+
+    /// Runs in the worker, and does what `rehearse` has delegated. An error is a rehearsal that has failed.
+    #[cfg(node)]
+    fn work_at_rehearsal<'a>(&'a self, _task: WorkerTask<'a>) -> BoxFuture<'a, Result<Rehearsal>> {
+        Box::pin(async { anyhow::bail!("{} has no rehearsal for the worker", self.name()) })
+    }
+
     /// Whether the keeper sets something up in the pod's sandbox, which every container has to wait for.
     fn sets_up_sandbox(&self, _grant: &Grant) -> bool {
         false
@@ -136,6 +148,11 @@ pub(crate) trait Explainer {
     /// What its webhook does to this Secret or ConfigMap, and a node cannot.
     fn object_warning(&self, _name: &ObjectName, _contents: &Contents) -> Option<String> {
         None
+    }
+
+    /// Why the pod would not get from these objects what its webhook puts in them.
+    fn object_faults(&self, _pod: &Pod, _objects: &Objects) -> Vec<Mistake> {
+        Vec::new()
     }
 
     /// Switches it on in `config`, if it is off by default.

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::Services;
+use super::budget::PodBudget;
 use super::plan::Grant;
 use super::questions::{Answer, Notices};
 use super::token::{Life, TokenFile};
@@ -19,6 +20,7 @@ use crate::host::files::{Access, FileAttributes};
 use crate::host::store::Folder;
 use crate::model::config::Config;
 use crate::model::pod::Pod;
+use crate::model::rehearsal::Rehearsal;
 use crate::model::sandbox::Network;
 use crate::model::time::{Backoff, Moment};
 
@@ -76,6 +78,19 @@ impl Assignment<'_> {
         self.task
             .token(&self.services.cluster, file, &format!("{provider}-token"))
             .await
+    }
+
+    /// Asks for the grant's token, and drops it.
+    pub(crate) async fn rehearse_token(self) -> Rehearsal {
+        let Some(file) = &self.grant.token else {
+            return Rehearsal::Passed;
+        };
+        let pod = self.task.pod;
+        let budget = PodBudget::of(pod);
+        let cluster = &self.services.cluster;
+        let request = || budget.call_api(cluster.token(pod, &file.audience, file.seconds));
+        let token = Retry::new(WAITING_POD_RETRY).within_grace(request).await;
+        token.map_or_else(Rehearsal::from, |_| Rehearsal::Passed)
     }
 
     /// For a grant whose settings cannot be read.

@@ -7,8 +7,8 @@ use super::{keep_alive, start};
 use crate::model::config::{self, ExitCode};
 use crate::model::pod::references::is_cloud_key;
 use crate::model::pod::{
-    COMMAND_CONTAINER, Container, GATE_TOLERATION, KRUISE_SIDECAR, OPT_IN, OWN_POD, Pod, VAULT_ENV,
-    VAULT_ENV_SKIP,
+    COMMAND_CONTAINER, Container, GATE_TOLERATION, KRUISE_SIDECAR, LOG_STATUS, OPT_IN, OWN_POD,
+    Pod, VAULT_ENV, VAULT_ENV_SKIP,
 };
 use crate::model::{limits, text};
 
@@ -182,6 +182,7 @@ impl<'a> Reader<'a> {
                     OPT_IN,
                     OWN_POD,
                     GATE_TOLERATION,
+                    LOG_STATUS,
                     COMMAND_CONTAINER,
                     VAULT_ENV,
                     VAULT_ENV_SKIP,

@@ -1,37 +1,9 @@
 //! Pods that cannot end because of a sidecar, as the API server shows them. Pure.
 
-use super::catalogue::{self, Kind};
+use super::catalogue::Kind;
 use super::classify::{Roles, UNMARKED, made_by_argo};
 use super::ending::restarts;
-use crate::model::config;
 use crate::model::pod::{Container, ContainerStatus, Pod};
-
-/// The main containers that nothing marks, and that look like sidecars. They keep a pod from ending.
-pub(crate) fn likely_sidecars<'a>(
-    pod: &'a Pod,
-    roles: &Roles,
-    config: &config::Sidecars,
-) -> Vec<&'a str> {
-    let members = pod.spec.containers.iter().zip(&roles.members);
-    let mains: Vec<_> = members
-        .filter(|(_, member)| member.kind == Kind::Main)
-        .collect();
-    let looks_like_one = |container: &Container| {
-        container.name.contains("sidecar")
-            || catalogue::recognise(&config.catalogue, pod, container).is_some()
-    };
-    let likely: Vec<_> = mains
-        .iter()
-        .filter(|(container, member)| member.reason == UNMARKED && looks_like_one(container))
-        .map(|(container, _)| container.name.as_str())
-        .collect();
-    let can_end = mains.iter().all(|(main, _)| !restarts(pod, main, 0));
-    if can_end && likely.len() < mains.len() {
-        likely
-    } else {
-        Vec::new()
-    }
-}
 
 /// The containers that are mains only for want of a mark, if a pod that can end has several.
 ///
@@ -48,6 +20,22 @@ pub(crate) fn doubtful_mains<'a>(pod: &'a Pod, roles: &Roles) -> Vec<&'a Contain
         unmarked
     } else {
         Vec::new()
+    }
+}
+
+/// Those of the doubtful mains that go on after another has ended. They may be sidecars, or be at work.
+pub(crate) fn left_running<'a>(pod: &'a Pod, roles: &Roles) -> Vec<&'a str> {
+    let has_ended = |name: &&str| {
+        let mut statuses = pod.status.container_statuses.iter();
+        statuses.any(|status| status.name == *name && status.state.terminated.is_some())
+    };
+    let doubtful = doubtful_mains(pod, roles).into_iter();
+    let (ended, running): (Vec<_>, Vec<_>) =
+        doubtful.map(|main| main.name.as_str()).partition(has_ended);
+    if ended.is_empty() {
+        Vec::new()
+    } else {
+        running
     }
 }
 
@@ -122,6 +110,7 @@ pub(crate) fn hang(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::config;
     use crate::model::pod::tests::from_yaml;
     use crate::sidecars::classify::classify;
 
@@ -147,7 +136,7 @@ mod tests {
             ("Never", done, ("istio-proxy", ""), Some((1, 0))),
             ("Never", done, ("istio-proxy", "waiting: {}"), Some((0, 1))),
             ("Never", done, ("fluentd", ""), Some((1, 0))),
-            ("Never", done, ("worker", ""), None),
+            ("Never", done, ("tunnel", ""), Some((1, 0))),
             ("Never", done, ("istio-proxy", done), None),
             ("Never", "", ("istio-proxy", ""), None),
             (
@@ -164,7 +153,7 @@ status: {{containerStatuses: [{{name: app, state: {{{main}}}}}, {{name: {sidecar
             ));
             let config = config::Sidecars::default();
             let roles = classify(&pod, &config);
-            let likely = likely_sidecars(&pod, &roles, &config);
+            let likely = left_running(&pod, &roles);
             let found = hang(&pod, &pod.status.container_statuses, &roles, &likely);
             let counts = found.map(|hang| (hang.running.len(), hang.not_started.len()));
             assert_eq!(counts, want, "{policy} {main} {sidecar} {state}");

@@ -1,5 +1,7 @@
 //! Bookend as the chart has installed it in a cluster: its configuration, and its daemons.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result, bail};
 use kube::api::ListParams;
 use serde::de::DeserializeOwned;
@@ -12,6 +14,7 @@ use crate::model::text;
 
 /// The name of the chart's ConfigMap, and of the daemon's container.
 const NAME: &str = "bookend";
+pub(super) const NODES_AT_ONCE: usize = 64;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Installation<'a> {
@@ -83,6 +86,15 @@ impl Installation<'_> {
             daemons.extend(page.items.into_iter().map(Daemon::of));
         }
         daemons.sort_by_key(|daemon| daemon.absence.is_some());
+        Ok(daemons)
+    }
+
+    /// By the node's name.
+    pub(super) async fn daemon_of_each_node(self) -> Result<BTreeMap<String, Daemon>> {
+        let mut daemons = BTreeMap::new();
+        for daemon in self.daemons(None).await? {
+            daemons.entry(daemon.node.clone()).or_insert(daemon);
+        }
         Ok(daemons)
     }
 

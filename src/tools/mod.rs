@@ -11,4 +11,5 @@ pub(crate) mod installation;
 #[cfg(node)]
 pub(crate) mod setup;
 mod survey;
+pub(crate) mod views;
 pub(crate) mod why;

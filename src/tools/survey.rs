@@ -43,6 +43,32 @@ pub(super) async fn surroundings(installation: Installation<'_>) -> Result<Surro
     })
 }
 
+/// As much of them as matters to a pod on this node.
+pub(super) async fn surroundings_of_node(
+    installation: Installation<'_>,
+    name: &str,
+) -> Result<Surroundings> {
+    let operator = installation.operator;
+    let node: Option<Object> = operator
+        .get_if_allowed(Collection::core("nodes", None), name)
+        .await?;
+    let has_daemon = match installation.daemons(Some(name)).await {
+        Err(error) if is_forbidden(&error) => None,
+        daemons => match daemons?.is_empty() {
+            true => installation.config().await?.map(|_| false),
+            false => Some(true),
+        },
+    };
+    let node = node.map(|Object { metadata, .. }| {
+        let labels = metadata.labels;
+        (metadata.name, Node { labels, has_daemon })
+    });
+    Ok(Surroundings {
+        nodes: node.into_iter().collect(),
+        audience_rules: audience_rules(operator).await?,
+    })
+}
+
 async fn list(operator: &Operator, version: &str, resource: &str) -> Result<Option<Vec<Object>>> {
     let collection = Collection {
         version,

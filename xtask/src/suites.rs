@@ -23,7 +23,7 @@ const SUITES_AT_ONCE: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Choice {
-    /// Only these of: alone, faults, services, other-builds, keep-alive, churn, soak, shared, shared-by-chart, install, manual, gate-gap
+    /// Only these of: advice, alone, faults, services, other-builds, keep-alive, churn, soak, shared, shared-by-chart, install, manual, gate-gap
     #[arg(long, value_delimiter = ',')]
     suite: Vec<String>,
     /// Only these of: 1.7, 2, or a folder [default: $BOOKEND_CONTAINERD, or else 1.7 and 2]

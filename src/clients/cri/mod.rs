@@ -286,6 +286,12 @@ impl Cri {
         )
     }
 
+    /// The file on the host in which the runtime keeps the container's log, if it keeps one.
+    pub(crate) async fn log_path(&self, id: &str) -> Result<Option<String>> {
+        let response = self.status(id, false).await?;
+        Ok(response.and_then(|response| response.status.log_path))
+    }
+
     /// The annotations in the container's runtime spec, where NRI plugins put theirs.
     pub(crate) async fn annotations(&self, id: &str) -> Result<Option<BTreeMap<String, String>>> {
         let Some(status) = self.status(id, true).await? else {

@@ -48,6 +48,8 @@ const QUESTIONS: Rate = Rate {
 #[derive(Default)]
 pub(super) struct InitsStatus {
     pub line: Option<String>,
+    /// Whether each has the init, or would have but for `observe` mode. `None` until that is known.
+    pub are_all_kept: Option<bool>,
     pub restarts: BTreeMap<String, u32>,
     /// How each program ended in Bookend's stop.
     pub ends: BTreeMap<String, End>,
@@ -413,7 +415,14 @@ impl Inits<'_> {
             let count = sidecar.restarts();
             (count > 0).then(|| (sidecar.name.clone(), count))
         });
+        let kept = Vec::from_iter(self.sidecars.values().filter_map(Sidecar::is_kept));
         self.entry.state.send_if_modified(|state| {
+            state.inits.are_all_kept = match &state.keep {
+                KeepState::Observed(_) => Some(true),
+                KeepState::Off => line.as_ref().map(|_| false),
+                _ if kept.contains(&false) => Some(false),
+                _ => (!kept.is_empty() && kept.len() == self.sidecars.len()).then_some(true),
+            };
             state.inits.line = line.or((!parts.is_empty()).then(|| parts.join("; ")));
             state.inits.restarts = restarts.collect();
             false // nothing waits for this

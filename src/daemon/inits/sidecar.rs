@@ -60,6 +60,11 @@ impl Sidecar {
         matches!(self.run, Some((_, Kept::Yes { .. })))
     }
 
+    /// `None` while it is not running.
+    pub(super) fn is_kept(&self) -> Option<bool> {
+        self.run.as_ref().map(|_| self.has_init())
+    }
+
     pub(super) fn is_held(&self) -> bool {
         self.held.is_some()
     }

@@ -39,6 +39,8 @@ sections! {
     Config {
         mode: Mode = Mode::Enforce,
         enforce_namespaces: Vec<String> = Vec::new(),
+        /// Whether `observe` mode tries each pod's tokens and secrets, and delivers nothing.
+        rehearse: bool = false,
         fail_closed: FailClosed = FailClosed::default(),
         azure: Azure = Azure::default(),
         aws: Aws = Aws::default(),

@@ -25,6 +25,8 @@ pub const OPT_IN: &str = "bookend.dev/identity";
 pub const OWN_POD: &str = "bookend.dev/daemon";
 /// The annotation that lets a pod start while a gate that containerd requires is away.
 pub(crate) const GATE_TOLERATION: &str = "bookend.dev/tolerate-missing-gate";
+/// The annotation by which a pod asks for the daemon's view of it, in its own log.
+pub(crate) const LOG_STATUS: &str = "bookend.dev/log-status";
 /// Annotations of Bookend's own that Vault's providers read.
 pub(crate) const COMMAND_CONTAINER: &str = "bookend.dev/vault-command-container";
 pub(crate) const VAULT_ENV_SKIP: &str = "bookend.dev/vault-env-skip-containers";
@@ -148,9 +150,11 @@ objects! {
         liveness_probe: Option<Box<Probe>>,
         termination_message_path: String,
     }
-    Variable { name: String, value: String }
+    Variable { name: String, value: String, value_from: Option<Box<VariableOrigin>> }
+    VariableOrigin { secret_key_ref: Option<Named>, config_map_key_ref: Option<Named> }
+    Named { name: String }
     /// One of `envFrom`.
-    VariableSource { prefix: String }
+    VariableSource { prefix: String, secret_ref: Option<Box<Named>> }
     Port { name: String, container_port: u16 }
     /// Each quantity is a number or a text.
     Resources { requests: BTreeMap<String, serde_json::Value> }
@@ -294,6 +298,19 @@ impl Pod {
         matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
     }
 
+    pub(crate) fn has_volume_from_secret(&self, name: &str) -> bool {
+        self.spec.volumes.iter().any(|volume| {
+            let projected = volume
+                .projected
+                .sources
+                .iter()
+                .flat_map(|source| &source.secret);
+            projected
+                .chain(&volume.secret)
+                .any(|secret| secret.name == name)
+        })
+    }
+
     pub(crate) fn volume(&self, name: &str) -> Option<&Volume> {
         self.spec.volumes.iter().find(|volume| volume.name == name)
     }
@@ -309,6 +326,23 @@ impl Container {
     pub(crate) fn value_of(&self, name: &str) -> Option<&str> {
         let variable = self.env.iter().rfind(|variable| variable.name == name)?;
         Some(variable.value.trim()).filter(|value| !value.is_empty())
+    }
+
+    /// Whether a Secret or a ConfigMap gives it variables, which only its start shows.
+    #[cfg(node)]
+    pub(crate) fn has_variables_from_objects(&self) -> bool {
+        let mut variables = self.env.iter();
+        !self.env_from.is_empty() || variables.any(|variable| variable.value_from.is_some())
+    }
+
+    pub(crate) fn has_variables_from_secret(&self, name: &str) -> bool {
+        let origins = self.env.iter().flat_map(|variable| &variable.value_from);
+        let of_keys = origins.filter_map(|origin| origin.secret_key_ref.as_ref());
+        let whole = self
+            .env_from
+            .iter()
+            .filter_map(|source| source.secret_ref.as_deref());
+        of_keys.chain(whole).any(|secret| secret.name == name)
     }
 
     pub fn mounts_volume(&self, name: impl Fn(&str) -> bool) -> bool {

@@ -99,6 +99,13 @@ impl Container {
             if !is_kept && variable.name != KRUISE_SIDECAR {
                 variable.value = String::new();
             }
+            // It matters only whether an object could bring a reference.
+            let origin = variable.value_from.take().unwrap_or_default();
+            let is_from_object = origin != Box::default();
+            variable.value_from = (is_from_object && !syntaxes.is_empty()).then(Box::default);
+        }
+        for source in &mut self.env_from {
+            source.secret_ref = None;
         }
     }
 

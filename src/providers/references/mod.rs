@@ -8,6 +8,9 @@ pub(super) mod root;
 #[cfg(node)]
 pub(super) mod worker;
 
+#[cfg(node)]
+use {super::plan::Grant, crate::model::rehearsal::Rehearsal};
+
 use super::plan::Mount;
 use super::questions::Question;
 use crate::model::pod::{Container, Pod, Syntax};
@@ -52,6 +55,36 @@ pub(super) fn without_env_from(pod: &Pod, containers: &[&Container]) -> Vec<Stri
         .iter()
         .filter(|container| has_several && container.env_from.is_empty());
     plain.map(|container| container.name.clone()).collect()
+}
+
+/// The starts that the pod's spec tells of, and what a rehearsal comes to if all of those work.
+#[cfg(node)]
+pub(super) fn starts_to_rehearse<'a>(
+    pod: &'a Pod,
+    grant: &Grant,
+    rules: &impl Rules,
+) -> (Vec<(&'a Container, Question)>, Rehearsal) {
+    let served = pod.all_containers();
+    let served = Vec::from_iter(served.filter(|each| grant.containers.contains_key(&each.name)));
+    let starts = served
+        .iter()
+        .filter_map(|each| Some((*each, rules.first_start(each)?)));
+    let starts = Vec::from_iter(starts);
+    let has_unseen = |container: &&&Container| {
+        let mut values = container.references(grant.syntax).into_values();
+        container.has_variables_from_objects() || values.any(|value| is_expanded_by_kubelet(&value))
+    };
+    let at_best = match served.iter().find(has_unseen) {
+        Some(container) => Rehearsal::Unknown(format!(
+            "{} has variables that only its start shows, and they may be references",
+            container.name
+        )),
+        None if starts.is_empty() => {
+            Rehearsal::Unknown("the pod's spec has no reference, and its images may have".into())
+        }
+        None => Rehearsal::Passed,
+    };
+    (starts, at_best)
 }
 
 pub(super) fn has_reference_in_env(container: &Container, question: &Question) -> bool {

@@ -18,8 +18,8 @@ mod worker;
 
 #[cfg(node)]
 use {
-    super::keep::Assignment, super::wall::worker::WorkerTask, anyhow::Result,
-    futures_util::future::BoxFuture, std::convert::Infallible,
+    super::keep::Assignment, super::wall::worker::WorkerTask, crate::model::rehearsal::Rehearsal,
+    anyhow::Result, futures_util::future::BoxFuture, std::convert::Infallible,
 };
 
 use self::plan::{Files, Variables};
@@ -135,6 +135,16 @@ impl Keeper for SecretVariables<'_> {
     fn work<'a>(&'a self, task: WorkerTask<'a>) -> BoxFuture<'a, Result<Infallible>> {
         Box::pin(worker::variables::work(task))
     }
+
+    #[cfg(node)]
+    fn rehearse<'a>(&'a self, work: Assignment<'a>) -> BoxFuture<'a, Rehearsal> {
+        Box::pin(root::rehearsal::of_variables(work))
+    }
+
+    #[cfg(node)]
+    fn work_at_rehearsal<'a>(&'a self, task: WorkerTask<'a>) -> BoxFuture<'a, Result<Rehearsal>> {
+        Box::pin(worker::rehearsal::of_variables(task))
+    }
 }
 
 impl Explainer for SecretVariables<'_> {
@@ -235,6 +245,16 @@ impl Keeper for SecretFiles<'_> {
     #[cfg(node)]
     fn work<'a>(&'a self, task: WorkerTask<'a>) -> BoxFuture<'a, Result<Infallible>> {
         Box::pin(worker::files::work(task))
+    }
+
+    #[cfg(node)]
+    fn rehearse<'a>(&'a self, work: Assignment<'a>) -> BoxFuture<'a, Rehearsal> {
+        Box::pin(root::rehearsal::of_files(work))
+    }
+
+    #[cfg(node)]
+    fn work_at_rehearsal<'a>(&'a self, task: WorkerTask<'a>) -> BoxFuture<'a, Result<Rehearsal>> {
+        Box::pin(worker::rehearsal::of_files(task))
     }
 }
 

@@ -32,6 +32,7 @@ use {
     super::wall::worker::WorkerTask,
     super::{Check, Services},
     crate::host::store::Folder,
+    crate::model::rehearsal::Rehearsal,
     futures_util::future::BoxFuture,
     std::convert::Infallible,
 };
@@ -144,6 +145,16 @@ impl Keeper for Vault<'_> {
     #[cfg(node)]
     fn work<'a>(&'a self, task: WorkerTask<'a>) -> BoxFuture<'a, Result<Infallible>> {
         Box::pin(worker::work(task))
+    }
+
+    #[cfg(node)]
+    fn rehearse<'a>(&'a self, work: Assignment<'a>) -> BoxFuture<'a, Rehearsal> {
+        Box::pin(root::rehearsal::of_files(work))
+    }
+
+    #[cfg(node)]
+    fn work_at_rehearsal<'a>(&'a self, task: WorkerTask<'a>) -> BoxFuture<'a, Result<Rehearsal>> {
+        Box::pin(worker::rehearse_files(task))
     }
 
     /// For a listener, but not where the agent has files to read: an init container may have to write them first. And for

@@ -15,8 +15,8 @@ mod worker;
 
 #[cfg(node)]
 use {
-    super::keep::Assignment, super::wall::worker::WorkerTask, anyhow::Result,
-    futures_util::future::BoxFuture, std::convert::Infallible,
+    super::keep::Assignment, super::wall::worker::WorkerTask, crate::model::rehearsal::Rehearsal,
+    anyhow::Result, futures_util::future::BoxFuture, std::convert::Infallible,
 };
 
 use super::mistake::Mistake;
@@ -139,6 +139,16 @@ impl Keeper for VaultEnv<'_> {
     fn work<'a>(&'a self, task: WorkerTask<'a>) -> BoxFuture<'a, Result<Infallible>> {
         Box::pin(worker::work(task))
     }
+
+    #[cfg(node)]
+    fn rehearse<'a>(&'a self, work: Assignment<'a>) -> BoxFuture<'a, Rehearsal> {
+        Box::pin(root::rehearse(work, self.0))
+    }
+
+    #[cfg(node)]
+    fn work_at_rehearsal<'a>(&'a self, task: WorkerTask<'a>) -> BoxFuture<'a, Result<Rehearsal>> {
+        Box::pin(worker::rehearsal::work(task))
+    }
 }
 
 impl Explainer for VaultEnv<'_> {
@@ -220,6 +230,28 @@ impl Explainer for VaultEnv<'_> {
                  any other use of it needs bank-vaults' webhook"
             )
         })
+    }
+
+    fn object_faults(&self, pod: &Pod, objects: &Objects) -> Vec<Mistake> {
+        let is_served = self.0.vault.env.enabled && self.passes_over(pod).is_none();
+        let fault = |(name, contents): (&ObjectName, &Contents)| {
+            let is_mounted = pod.has_volume_from_secret(&name.name);
+            let mut containers = pod.all_containers();
+            let is_in_variables = containers.any(|each| each.has_variables_from_secret(&name.name));
+            let is_missed = is_mounted || (is_in_variables && !is_served);
+            is_missed.then(|| self.object_warning(name, contents))??;
+            let why = format!("{name} has a reference to Vault");
+            Some(match is_mounted {
+                true => {
+                    Mistake::needs_webhook(format!("{why}, and Bookend replaces none in a volume;"))
+                }
+                false => format!(
+                    "{why}; to have it replaced, annotate the pod with {VAULT_ENV}: \"true\""
+                )
+                .into(),
+            })
+        };
+        objects.iter().filter_map(fault).collect()
     }
 
     fn assume_on(&self, pod: &Pod, _: &ServiceAccount, config: &mut Config) {

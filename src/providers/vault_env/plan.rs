@@ -235,7 +235,7 @@ fn settle_login(
     whole: &Config,
 ) -> Result<Secrets, String> {
     let config = &whole.vault;
-    let files = files_of(annotations.pod, whole);
+    let files = files_of(annotations.pod, whole).map(|setup| setup.secrets);
     let kept_fresh = files.as_ref().filter(|secrets| !secrets.once);
     let is_open = login::is_namespace_left_to_containers(annotations, config)?;
     let namespace = match is_open {
@@ -302,10 +302,11 @@ fn read_paths(key: &str, list: &str) -> Result<Vec<Call>, String> {
     calls.map_err(|why| format!("{key}: {why}"))
 }
 
-fn files_of(pod: &Pod, config: &Config) -> Option<Secrets> {
+/// What the pod asks of the provider of files.
+pub(super) fn files_of(pod: &Pod, config: &Config) -> Option<Setup> {
     let provider: &dyn Provider = &vault::Vault(config);
     let plan = provider.plan_for(pod, &ServiceAccount::default());
-    Some(Setup::of(plan.grant()?)?.secrets)
+    Setup::of(plan.grant()?)
 }
 
 #[cfg(test)]

@@ -6,13 +6,15 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::NAME;
 use super::launcher::AUTHORITY_FILE;
-use super::plan::Settings;
+use super::plan::{Settings, files_of};
 use crate::clients::tls;
+use crate::model::config::Config;
+use crate::model::rehearsal::Rehearsal;
 use crate::providers::budget::PodBudget;
 use crate::providers::keep::Assignment;
 use crate::providers::references::root::Answers;
 use crate::providers::vault::messages::{Record, Request};
-use crate::providers::vault::root::SessionBroker;
+use crate::providers::vault::root::{SessionBroker, rehearsal};
 use crate::providers::vault::setup::Setup;
 use crate::providers::wall::root::{Broker, Delegation, Reply};
 
@@ -42,6 +44,17 @@ pub(super) async fn keep(work: Assignment<'_>) -> Infallible {
         never = work.services.worker.delegate(delegation, &broker) => never,
         never = broker.answers.pass_notices_on() => never,
         never = broker.session.store_unsaved() => never,
+    }
+}
+
+pub(super) async fn rehearse(work: Assignment<'_>, config: &Config) -> Rehearsal {
+    let own_login = Settings::of(work.grant).and_then(|settings| settings.own_login);
+    let setup = own_login
+        .map(Setup::plain)
+        .or_else(|| files_of(work.task.pod, config));
+    match setup {
+        Some(setup) => rehearsal::delegate(work, NAME, &setup, &(work.grant, &setup)).await,
+        None => Rehearsal::Failed("the pod's plan has no login".into()),
     }
 }
 

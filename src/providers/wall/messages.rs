@@ -9,6 +9,7 @@ use serde_json::value::RawValue;
 
 use crate::model::config;
 use crate::model::pod::Pod;
+use crate::model::rehearsal::Rehearsal;
 use crate::providers::questions::Notice;
 
 /// How often the worker sends a sign of life.
@@ -21,6 +22,8 @@ pub(super) enum FromWorker<R> {
     /// A request that gets no reply.
     Tell(R),
     Ask(u64, R),
+    /// The result of a rehearsal, which ends its link.
+    Rehearsed(Rehearsal),
 }
 
 #[derive(Deserialize, Serialize)]
@@ -44,6 +47,7 @@ pub(super) struct Begin {
     pub provider: String,
     pub pod: Pod,
     pub sandbox: Option<String>,
+    pub is_rehearsal: bool,
     /// What to do, in the provider's own type.
     pub work: Box<RawValue>,
 }

@@ -26,7 +26,9 @@ async fn serve(socket: UnixStream) -> (Vec<String>, Result<()>) {
     };
     let (_news, queue) = mpsc::channel::<News<()>>(1);
     let room = Pool::alone(limits::WORKER_MESSAGE_BYTES);
-    let ended = link::serve(socket.into(), queue, &room, || (), &carry_out).await;
+    let ended = link::serve(socket.into(), queue, &room, || (), &carry_out)
+        .await
+        .map(drop);
     (done.into_inner(), ended)
 }
 

@@ -14,16 +14,17 @@ use serde_json::Value;
 
 use self::report::Report;
 use self::tally::{Name, Tally};
-use super::explain::Explainer;
 use super::explain::manifests::{Workload, ensure_within_limit};
 use super::explain::report::Explained;
 use super::explain::shapes::{self, Shape};
 use super::explain::verdict::Finding;
+use super::explain::{Explainer, evidence};
 use super::installation::Installation;
+use super::views::Views;
 use crate::clients::operator::{Collection, Operator};
-use crate::model::config::{Config, Mode};
+use crate::model::config::Config;
 use crate::model::object::{ObjectKind, Objects};
-use crate::model::pod::{ContainerStatus, Meta, Pod, ServiceAccount};
+use crate::model::pod::{Meta, Pod, ServiceAccount};
 
 /// The version, the resource and the kind.
 const WORKLOADS: [(&str, &str, &str); 7] = [
@@ -46,17 +47,17 @@ pub(crate) async fn check(
     installation: Installation<'_>,
     namespace: Option<&str>,
     config: Option<&Config>,
-    installed: Option<&Config>,
+    views: Views,
     progress: &dyn Fn(&str, usize),
 ) -> Result<Report> {
     let operator = installation.operator;
     count_pods(operator, namespace).await?;
     let mut survey = Survey {
-        operator,
+        installation,
         namespace,
         progress,
         explainer: Explainer::new(config).within(super::survey::surroundings(installation).await?),
-        installed,
+        views,
         accounts: HashMap::new(),
         objects: BTreeMap::new(),
         tally: Tally::default(),
@@ -82,6 +83,7 @@ pub(crate) async fn check(
             .iter()
             .map(|kind| format!("you may not list Argo's {kind}, so they were not checked")),
     );
+    report.notes.extend(survey.views.note());
     Ok(report)
 }
 
@@ -93,12 +95,11 @@ async fn count_pods(operator: &Operator, namespace: Option<&str>) -> Result<()> 
 }
 
 struct Survey<'a> {
-    operator: &'a Operator,
+    installation: Installation<'a>,
     namespace: Option<&'a str>,
     progress: &'a dyn Fn(&str, usize),
     explainer: Explainer<'a>,
-    /// The configuration that the cluster's pods have started under.
-    installed: Option<&'a Config>,
+    views: Views,
     /// By namespace and name. Those with no labels and no annotations are left out.
     accounts: HashMap<(String, String), ServiceAccount>,
     objects: BTreeMap<String, Objects>,
@@ -108,7 +109,10 @@ struct Survey<'a> {
 impl Survey<'_> {
     async fn read_accounts(&mut self) -> Result<()> {
         let collection = Collection::core("serviceaccounts", self.namespace);
-        let mut pages = self.operator.list(collection, ListParams::default());
+        let mut pages = self
+            .installation
+            .operator
+            .list(collection, ListParams::default());
         while let Some(page) = pages.next::<ServiceAccount>().await? {
             for mut account in page.items {
                 let metadata = &mut account.metadata;
@@ -126,7 +130,7 @@ impl Survey<'_> {
     }
 
     async fn read_workloads(&mut self, collection: Collection<'_>, kind: &str) -> Result<()> {
-        let operator = self.operator;
+        let operator = self.installation.operator;
         let mut pages = operator.list(collection, ListParams::default());
         let mut count = 0;
         while let Some(page) = pages.next::<Box<serde_json::value::RawValue>>().await? {
@@ -155,7 +159,7 @@ impl Survey<'_> {
                 pod.with_context(|| format!("cannot read the {kind} {}", metadata.name))?;
             pod.metadata.name = metadata.name.clone();
             pod.metadata.namespace = metadata.namespace.clone();
-            let explained = self.explain(&workload(pod)).await?;
+            let explained = self.explain(&Workload::of_pod(pod)).await?;
             self.tally
                 .add_template(Name::of(kind, &metadata), explained);
         }
@@ -172,6 +176,7 @@ impl Survey<'_> {
                 namespace: self.namespace,
             };
             let Some(objects) = self
+                .installation
                 .operator
                 .list(collection, ListParams::default())
                 .all_if_allowed::<Value>()
@@ -210,25 +215,39 @@ impl Survey<'_> {
     }
 
     async fn read_pods(&mut self) -> Result<()> {
-        let operator = self.operator;
+        let operator = self.installation.operator;
         let running = ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed");
         let mut pages = operator.list(Collection::core("pods", self.namespace), running);
         let mut count = 0;
         while let Some(page) = pages.next::<Pod>().await? {
             count += page.items.len();
             ensure_within_limit(count)?;
-            for pod in page.items {
-                let workload = workload(pod);
-                let explained = self.explain(&workload).await?;
-                let config = self
-                    .explainer
-                    .config_for(&workload.pod, &ServiceAccount::default());
-                let has_started =
-                    has_started_under_bookend(&workload.pod, &explained, self.installed);
-                self.tally
-                    .add_pod(&workload.pod, explained, &config.sidecars, has_started);
-            }
+            self.add_pods(page.items).await?;
             (self.progress)("pods", count);
+        }
+        Ok(())
+    }
+
+    async fn add_pods(&mut self, pods: Vec<Pod>) -> Result<()> {
+        let mut all = Vec::new();
+        for pod in pods {
+            let workload = Workload::of_pod(pod);
+            let explained = self.explain(&workload).await?;
+            all.push((workload.pod, explained));
+        }
+        let served = all.iter().filter(|(_, explained)| explained.uses_bookend);
+        let nodes = served.map(|(pod, _)| pod.spec.node_name.as_str());
+        self.views.ask(self.installation, nodes.collect()).await;
+        for (pod, mut explained) in all {
+            let view = self.views.take(&pod.metadata.uid);
+            let proofs = view.map(|view| evidence::weigh(&mut explained, &pod, &view));
+            let config = self.explainer.config_for(&pod, &ServiceAccount::default());
+            self.tally.add_pod(
+                &pod,
+                explained,
+                &config.sidecars,
+                proofs.unwrap_or_default(),
+            );
         }
         Ok(())
     }
@@ -239,37 +258,14 @@ impl Survey<'_> {
         let key = (namespace.clone(), workload.pod.account_name().to_owned());
         let account = self.accounts.get(&key).unwrap_or(&no_account);
         let objects = self.objects.entry(namespace.clone()).or_default();
-        explain_with_config_maps(self.operator, &self.explainer, workload, account, objects).await
-    }
-}
-
-/// Whether each of the pod's containers is ready or has succeeded under Bookend, as far as the API server shows. `config` is the cluster's.
-pub(super) fn has_started_under_bookend(
-    pod: &Pod,
-    explained: &Explained,
-    config: Option<&Config>,
-) -> bool {
-    let is_enforced =
-        config.is_some_and(|config| config.mode_in(&pod.metadata.namespace) == Mode::Enforce);
-    let statuses = &pod.status.container_statuses;
-    let has_started = |status: &ContainerStatus| {
-        status.ready
-            || status
-                .state
-                .terminated
-                .as_ref()
-                .is_some_and(|end| end.exit_code == 0)
-    };
-    let have_started = !statuses.is_empty() && statuses.iter().all(has_started);
-    is_enforced && have_started && explained.served_by.is_empty()
-}
-
-pub(super) fn workload(pod: Pod) -> Workload {
-    Workload {
-        kind: "Pod".into(),
-        source: String::new(),
-        pod,
-        outer: Vec::new(),
+        explain_with_config_maps(
+            self.installation.operator,
+            &self.explainer,
+            workload,
+            account,
+            objects,
+        )
+        .await
     }
 }
 

@@ -6,7 +6,7 @@ use super::report::{Cause, Checked, GivenBack, Hanging, Outlook, Report, Totals}
 use crate::model::pod::{Meta, Pod, RestartPolicy};
 use crate::model::{config, quantity};
 use crate::sidecars::classify::classify;
-use crate::sidecars::hanging::{hang, likely_sidecars};
+use crate::sidecars::hanging::{hang, left_running};
 use crate::tools::explain::report::Explained;
 use crate::tools::explain::verdict::{Finding, Proof, Weight};
 
@@ -52,8 +52,8 @@ struct Group {
     holds: BTreeSet<String>,
     takes_over: BTreeSet<String>,
     uses_bookend: bool,
-    /// One of its pods has started under Bookend.
-    has_started: bool,
+    /// What any of its pods has shown.
+    proofs: BTreeSet<Proof>,
 }
 
 #[derive(Default)]
@@ -92,7 +92,7 @@ impl Tally {
         pod: &Pod,
         explained: Explained,
         config: &config::Sidecars,
-        has_started: bool,
+        proofs: Vec<Proof>,
     ) {
         // Kubelet runs these from files, and neither a webhook nor Bookend serves them.
         if pod.annotation("kubernetes.io/config.mirror").is_some() {
@@ -116,7 +116,7 @@ impl Tally {
             .clone();
         let group = self.groups.entry(top).or_default();
         group.pods += 1;
-        group.has_started |= has_started;
+        group.proofs.extend(proofs);
         group.add(explained);
     }
 
@@ -153,11 +153,7 @@ impl Tally {
         let mut workloads = Vec::new();
         let mut namespaces: BTreeMap<String, Totals> = BTreeMap::new();
         for (name, mut group) in self.groups {
-            if group.has_started {
-                group
-                    .findings
-                    .retain(|finding| finding.proof != Proof::Start);
-            }
+            group.drop_what_is_settled();
             let causes: BTreeSet<_> = group
                 .findings
                 .iter()
@@ -213,6 +209,13 @@ impl Group {
         self.findings.extend(explained.findings);
     }
 
+    /// The rest lose their proofs, so that two which read the same become one.
+    fn drop_what_is_settled(&mut self) {
+        let findings = std::mem::take(&mut self.findings).into_iter();
+        let open = findings.filter(|finding| !self.proofs.contains(&finding.proof));
+        self.findings = open.map(|finding| finding.shown_by(Proof::None)).collect();
+    }
+
     fn checked(self, name: Name) -> Checked {
         let verdict = match self.findings.iter().map(|finding| finding.weight).max() {
             Some(Weight::Stay) => Outlook::Stay,
@@ -238,7 +241,7 @@ impl Group {
 
 fn hanging(pod: &Pod, owner: &Name, config: &config::Sidecars) -> Option<Hanging> {
     let roles = classify(pod, config);
-    let likely = likely_sidecars(pod, &roles, config);
+    let likely = left_running(pod, &roles);
     let hang = hang(pod, &pod.status.container_statuses, &roles, &likely)?;
     let needs_annotation = hang
         .running

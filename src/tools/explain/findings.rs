@@ -3,11 +3,13 @@
 use super::Planned;
 use super::mistakes::{self, Vocabulary};
 use super::verdict::{Finding, Owner, Weight};
+use crate::model::config::Config;
+use crate::model::object::Objects;
 use crate::model::pod::Pod;
 use crate::model::text;
 use crate::providers::mistake::{Mistake, Remedy};
 use crate::providers::plan::Plan;
-use crate::providers::{Change, Provider};
+use crate::providers::{self, Change, Provider};
 
 /// Each finding but an unknown is also a line in `refused` or in `warnings`.
 pub(super) struct Findings<'a> {
@@ -15,6 +17,13 @@ pub(super) struct Findings<'a> {
     pub list: Vec<Finding>,
     pub refused: Vec<String>,
     pub warnings: Vec<String>,
+}
+
+fn weight_of(remedy: Remedy) -> Weight {
+    match remedy {
+        Remedy::Stay => Weight::Stay,
+        Remedy::Change => Weight::Change,
+    }
 }
 
 impl<'a> Findings<'a> {
@@ -74,6 +83,18 @@ impl<'a> Findings<'a> {
         }
     }
 
+    pub(super) fn add_objects(&mut self, pod: &Pod, objects: &Objects, config: &Config) {
+        if objects.is_empty() {
+            return;
+        }
+        for provider in providers::every(config) {
+            for Mistake { why, remedy } in provider.object_faults(pod, objects) {
+                let cause = "a Secret that only a webhook fills in";
+                self.warn(Finding::new(weight_of(remedy), cause, why));
+            }
+        }
+    }
+
     pub(super) fn add_early_expansions(&mut self, pod: &Pod, plans: &[Planned<'_>]) {
         for container in pod.all_containers() {
             for why in mistakes::early_expansions(container, plans, self.vocabulary) {
@@ -111,12 +132,8 @@ impl<'a> Findings<'a> {
     /// Its text starts with the provider's name.
     pub(super) fn refuse(&mut self, mistake: impl Into<Mistake>) {
         let Mistake { why, remedy } = mistake.into();
-        let weight = match remedy {
-            Remedy::Stay => Weight::Stay,
-            Remedy::Change => Weight::Change,
-        };
         self.list
-            .push(Finding::new(weight, self.cause_of(&why), &why));
+            .push(Finding::new(weight_of(remedy), self.cause_of(&why), &why));
         self.refused.push(why);
     }
 

@@ -28,6 +28,18 @@ pub struct Workload {
     pub outer: Vec<(String, Meta)>,
 }
 
+impl Workload {
+    /// For a pod or a template that comes from a cluster.
+    pub(crate) fn of_pod(pod: Pod) -> Self {
+        Self {
+            kind: "Pod".into(),
+            source: String::new(),
+            pod,
+            outer: Vec::new(),
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Manifests {
     pub workloads: Vec<Workload>,

@@ -8,7 +8,8 @@ use super::manifests::Workload;
 use super::verdict::{Finding, Weight};
 use crate::model::config::Config;
 use crate::model::pod::{
-    Container, GATE_TOLERATION, OPT_IN, OWN_POD, Pairs, Pod, RestartPolicy, ServiceAccount,
+    Container, GATE_TOLERATION, LOG_STATUS, OPT_IN, OWN_POD, Pairs, Pod, RestartPolicy,
+    ServiceAccount,
 };
 use crate::model::text;
 use crate::providers::{self, Keys};
@@ -35,7 +36,7 @@ impl Place {
 /// Bookend's own keys, which belong to no provider.
 fn own_keys() -> Keys {
     let mut pod_annotations: Vec<_> = classify::KEYS.map(String::from).into();
-    pod_annotations.push(GATE_TOLERATION.into());
+    pod_annotations.extend([GATE_TOLERATION, LOG_STATUS].map(String::from));
     pod_annotations.extend(start::KEYS.map(String::from));
     pod_annotations.extend(keep_alive::KEYS.map(String::from));
     pod_annotations.extend(classify::CONTAINER_KEYS.map(|key| format!("{key}.*")));

@@ -3,6 +3,7 @@
 mod argo;
 mod cores;
 pub(crate) mod endings;
+pub(crate) mod evidence;
 mod findings;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
@@ -231,10 +232,13 @@ impl<'a> Explainer<'a> {
 
         findings.list.extend(is_held.then(needs_ready_sidecars));
 
+        let delivery = outside::delivery(pod, &plans);
         let from_chart = providers::audiences(config);
-        for finding in outside::audiences(pod, &plans, &from_chart, &self.surroundings) {
+        for finding in outside::audiences(pod, &plans, &from_chart, &self.surroundings, delivery) {
             findings.warn(finding);
         }
+        findings.list.extend(outside::stores(&plans, delivery));
+        findings.add_objects(pod, objects, config);
         let is_served =
             has_grant || is_held || is_kept_alive || never.is_none() || !served_by.is_empty();
         if let Some(finding) = outside::placement(pod, &self.surroundings).filter(|_| is_served) {
@@ -245,7 +249,11 @@ impl<'a> Explainer<'a> {
                 .iter()
                 .flat_map(|planned| planned.review.unread.clone()),
         );
-        findings.list.extend(unread.iter().map(unread_object));
+        findings.list.extend(
+            unread
+                .iter()
+                .map(|object| unread_object(object).shown_by(delivery)),
+        );
 
         Explained {
             kind: workload.kind.clone(),
@@ -275,6 +283,7 @@ impl<'a> Explainer<'a> {
             refused: findings.refused,
             warnings: findings.warnings,
             findings: findings.list,
+            delivery,
             unread,
         }
     }
@@ -303,7 +312,6 @@ impl<'a> Explainer<'a> {
             }
         }
         findings.add_early_expansions(pod, plans);
-        findings.list.extend(outside::stores(plans));
     }
 }
 
@@ -361,20 +369,20 @@ fn unread_object(object: &ObjectName) -> Finding {
         detail,
         "give both to `bookend explain`",
     )
-    .shown_by(Proof::Start)
 }
 
 fn needs_ready_sidecars() -> Finding {
     let detail = "whether its sidecars get ready before the start-timeout";
-    let how = "a pod that gets ready in an enforced namespace settles it";
+    let how =
+        "under `enforce`, `bookend check` and `bookend why` ask the daemon of one of its pods";
     Finding::unknown("sidecars that the main containers wait for", detail, how)
-        .shown_by(Proof::Start)
+        .shown_by(Proof::Release)
 }
 
 fn needs_newer_containerd() -> Finding {
     let detail = "whether its node can keep its sidecars alive, which needs containerd 2.2";
-    let how = "`bookend status` says so of a running pod";
-    Finding::unknown("sidecars that are to be kept alive", detail, how).shown_by(Proof::Daemon)
+    let how = "`bookend check` and `bookend why` ask the daemon of one of its pods";
+    Finding::unknown("sidecars that are to be kept alive", detail, how).shown_by(Proof::Init)
 }
 
 /// In the order of the stops.

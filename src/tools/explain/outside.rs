@@ -1,6 +1,7 @@
 //! Findings about what a pod needs from outside itself: a node with Bookend, its audiences, and its secret stores.
 
 use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::Planned;
 use super::surroundings::Surroundings;
@@ -24,6 +25,7 @@ pub(super) fn audiences(
     plans: &[Planned<'_>],
     from_chart: &[String],
     surroundings: &Surroundings,
+    delivery: Proof,
 ) -> Vec<Finding> {
     const CAUSE: &str = "an audience that the nodes may not ask for";
     const REMEDY: &str = "add it to the chart's rbac.extraAudiences";
@@ -33,7 +35,7 @@ pub(super) fn audiences(
             None if !from_chart.contains(&audience) => {
                 let detail = format!("whether the nodes may ask for the audience {quoted}");
                 let how = format!("`bookend check` reads their roles; if they may not, {REMEDY}");
-                return Some(Finding::unknown(CAUSE, detail, how).shown_by(Proof::Start));
+                return Some(Finding::unknown(CAUSE, detail, how).shown_by(delivery));
             }
             // With no rule at all, the chart is yet to be installed.
             None | Some([]) => from_chart.contains(&audience),
@@ -73,19 +75,36 @@ fn needed_audiences(pod: &Pod, plans: &[Planned<'_>]) -> BTreeSet<String> {
     needed
 }
 
-pub(super) fn stores(plans: &[Planned<'_>]) -> Vec<Finding> {
+/// It leaves out the containers' names, since another webhook may add a container to the template's.
+pub(super) fn delivery(pod: &Pod, plans: &[Planned<'_>]) -> Proof {
+    let mut digest = DefaultHasher::new();
+    pod.account_name().hash(&mut digest);
+    for grant in plans.iter().filter_map(|planned| planned.plan.grant()) {
+        let injections = grant.containers.values();
+        BTreeSet::from_iter(injections.flat_map(|given| &given.env)).hash(&mut digest);
+        grant
+            .token
+            .as_ref()
+            .map(|token| &token.audience)
+            .hash(&mut digest);
+        Vec::from_iter(grant.details.values()).hash(&mut digest);
+    }
+    Proof::Delivery(digest.finish())
+}
+
+pub(super) fn stores(plans: &[Planned<'_>], delivery: Proof) -> Vec<Finding> {
     let stores = plans
         .iter()
         .filter_map(|planned| planned.provider.describe(planned.plan.grant()?).store);
     let finding = |store| {
         let detail = format!("whether {store} lets the pod read its secrets from its node");
-        let how = "a pod that starts in an enforced namespace, with no webhook, settles it";
+        let how = "with `rehearse: true` or under `enforce`, `bookend check` and `bookend why` ask the daemon of one of its pods";
         Finding::unknown(
             "a secret store that has not been tried from a node",
             detail,
             how,
         )
-        .shown_by(Proof::Start)
+        .shown_by(delivery)
     };
     BTreeSet::from_iter(stores)
         .into_iter()

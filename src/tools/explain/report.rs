@@ -6,7 +6,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::manifests::Unchecked;
-use super::verdict::{Finding, Verdict, Weight};
+use super::verdict::{Finding, Proof, Verdict, Weight};
 use crate::model::object::ObjectName;
 
 /// Its JSON is part of the interface.
@@ -42,6 +42,9 @@ pub(crate) struct Explained {
     /// The providers whose webhooks have served it. It is judged as if they were gone.
     pub served_by: Vec<String>,
     pub findings: Vec<Finding>,
+    /// What it would prove by getting all that its plans give it.
+    #[serde(skip)]
+    pub delivery: Proof,
     /// Objects that it needs, and that were not at hand.
     #[serde(serialize_with = "as_texts")]
     pub unread: Vec<ObjectName>,

@@ -35,14 +35,18 @@ pub(crate) enum Owner {
     Platform,
 }
 
-/// What a pod that runs under Bookend shows of an unknown.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+/// What the daemon has to have seen of a pod, to settle an unknown.
+#[derive(Clone, Copy, Debug, Default, Eq, Ord, PartialEq, PartialOrd)]
 pub(crate) enum Proof {
+    #[default]
     None,
-    /// That all of its containers are ready, or have succeeded, settles it.
-    Start,
-    /// Only its daemon knows.
-    Daemon,
+    /// It has got all that its plans give it, or a rehearsal has. This is their digest, so that a pod does not vouch for
+    /// a template which has changed since.
+    Delivery(u64),
+    /// Its sidecars have got ready.
+    Release,
+    /// Its sidecars have the init.
+    Init,
 }
 
 #[derive(Clone, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]

@@ -3,23 +3,22 @@
 mod problems;
 pub(crate) mod summary;
 
-use std::collections::BTreeMap;
-
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, stream};
 use kube::api::ListParams;
 use serde::Deserialize;
 
 use self::summary::Summary;
-use super::installation::{Daemon, Installation, NoOutput};
+use super::check::check;
+use super::installation::{Daemon, Installation, NODES_AT_ONCE, NoOutput};
+use super::views::Views;
 use crate::clients::api::is_forbidden;
 use crate::clients::operator::Collection;
 use crate::model::checkup::{self, CheckResult};
+use crate::model::config::Mode;
 use crate::model::nodes::unservable_kind;
 use crate::model::pod::Meta;
 use crate::model::status::Status;
-
-const NODES_AT_ONCE: usize = 64;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Question<'a> {
@@ -41,10 +40,8 @@ pub(crate) async fn ask_all(
     question: Question<'_>,
     progress: &dyn Fn(&str, usize),
 ) -> Result<Summary> {
-    let mut daemons = BTreeMap::new();
-    for daemon in installation.daemons(None).await? {
-        daemons.entry(daemon.node.clone()).or_insert(daemon);
-    }
+    let mut daemons = installation.daemon_of_each_node().await?;
+    let mut views = Views::default();
     let mut summary = Summary::default();
     let mut to_ask = Vec::new();
     let mut nodes = installation
@@ -72,7 +69,10 @@ pub(crate) async fn ask_all(
         .enumerate();
     while let Some((index, (daemon, answer))) = answers.next().await {
         match answer {
-            Ok(Answer::Status(status)) => problems::in_status(&status, &mut summary),
+            Ok(Answer::Status(status)) => {
+                problems::in_status(&status, &mut summary);
+                views.add(status.pods);
+            }
             Ok(Answer::Doctor(report)) => {
                 problems::in_doctors_report(&daemon.node, report, &mut summary)
             }
@@ -81,8 +81,34 @@ pub(crate) async fn ask_all(
         }
         progress("nodes", index + 1);
     }
+    if let Question::Status { namespace } = question
+        && summary.modes.contains_key("observe")
+        && let Err(error) =
+            check_observed(installation, namespace, views, progress, &mut summary).await
+    {
+        let warning = format!("the observed workloads' manifests were not checked: {error:#}");
+        summary.warnings.insert(warning, summary.answered);
+    }
     summary.finish();
     Ok(summary)
+}
+
+/// A daemon is root, and so parses no template and looks for no misspelt key. `check` knows of those.
+async fn check_observed(
+    installation: Installation<'_>,
+    namespace: Option<&str>,
+    views: Views,
+    progress: &dyn Fn(&str, usize),
+    summary: &mut Summary,
+) -> Result<()> {
+    let config = installation.config().await?;
+    let config = config.context("you may not read Bookend's configuration")?;
+    let mut report = check(installation, namespace, Some(&config), views, progress).await?;
+    report
+        .workloads
+        .retain(|workload| config.mode_in(&workload.namespace) == Mode::Observe);
+    problems::in_observed_workloads(&report.workloads, summary);
+    Ok(())
 }
 
 enum Answer {

@@ -3,7 +3,11 @@
 use super::summary::Summary;
 use crate::model::checkup::{CheckResult, Grade};
 use crate::model::config::Mode;
+use crate::model::rehearsal::Rehearsal;
 use crate::model::status::{GateState, PodStatus, Status};
+use crate::tools::check::report::{Checked, Outlook};
+use crate::tools::explain::evidence::is_in_status;
+use crate::tools::explain::verdict::Weight;
 
 pub(super) const NO_DAEMON: &str = "Nodes with no daemon";
 pub(super) const NO_ANSWER: &str = "Nodes that did not answer";
@@ -78,6 +82,17 @@ fn in_pod(node: &str, pod: &PodStatus, summary: &mut Summary) {
         .iter()
         .any(|identity| identity.state == "observed");
     *summary.observed_pods.get_or_insert_default() += usize::from(is_observed);
+    for action in &pod.would {
+        *summary.would.entry(action.clone()).or_default() += 1;
+    }
+    let observed = pod
+        .identity
+        .iter()
+        .filter(|identity| identity.state == "observed");
+    for identity in observed {
+        let result = identity.rehearsal.as_ref().map_or("none", Rehearsal::label);
+        *summary.rehearsals.entry(result.into()).or_default() += 1;
+    }
     let mut add = |kind, detail: &str| {
         summary.add(
             kind,
@@ -95,12 +110,35 @@ fn in_pod(node: &str, pod: &PodStatus, summary: &mut Summary) {
         );
     }
     for identity in &pod.identity {
-        let kind = match identity.state.as_str() {
-            "failing" => "Identities or refreshes that are failing",
-            "refused" => "Pods that are or would be refused",
+        let (kind, why) = match (identity.state.as_str(), &identity.rehearsal) {
+            ("failing", _) => ("Identities or refreshes that are failing", &identity.detail),
+            ("refused", _) => ("Pods that are or would be refused", &identity.detail),
+            (_, Some(Rehearsal::Failed(why))) => ("Rehearsals that have failed", why),
             _ => continue,
         };
-        add(kind, &format!("{}: {}", identity.provider, identity.detail));
+        add(kind, &format!("{}: {why}", identity.provider));
+    }
+}
+
+pub(super) fn in_observed_workloads(workloads: &[Checked], summary: &mut Summary) {
+    let unknown = workloads
+        .iter()
+        .filter(|workload| workload.verdict == Outlook::Unknown);
+    summary.unknown_workloads = Some(unknown.count());
+    for workload in workloads {
+        let mut findings = workload.findings.iter();
+        let fault =
+            findings.find(|finding| finding.weight >= Weight::Change && !is_in_status(finding));
+        if let Some(fault) = fault {
+            let Checked {
+                namespace,
+                kind,
+                name,
+                ..
+            } = workload;
+            let detail = format!("{kind} {namespace}/{name}: {fault}");
+            summary.add("Observed workloads that would not work", "cluster", detail);
+        }
     }
 }
 
@@ -165,6 +203,25 @@ mod tests {
         ] {
             assert!(text.contains(want), "{want}\n{text}");
         }
+    }
+
+    #[test]
+    fn an_observed_pod_whose_store_is_untried_is_not_called_fine() {
+        let observed = json!({"provider": "p", "state": "observed", "detail": ""});
+        let pod = json!({"namespace": "n", "name": "a", "uid": "", "identity": [observed], "sidecars": "",
+            "bare": [], "would": ["inject", "stop"]});
+        let mut summary = Summary::default();
+        in_status(&status("a", "0.2.0", "running", json!([pod])), &mut summary);
+        let text = summary.to_string();
+        assert!(
+            text.contains("Observed: Bookend would inject in 1 pods, stop in 1"),
+            "{text}"
+        );
+        assert!(
+            text.contains("1 identities or secret stores have not been tried"),
+            "{text}"
+        );
+        assert!(!text.contains("Nothing needs attention."), "{text}");
     }
 
     #[test]

@@ -26,6 +26,12 @@ pub(crate) struct Summary {
     pub served_pods: Option<usize>,
     /// Those that would get an identity or secrets, if their namespaces were enforced.
     pub observed_pods: Option<usize>,
+    /// The numbers of pods in which Bookend would act but for `observe` mode, by the action.
+    pub would: Counts,
+    /// The numbers of observed identities and secret stores, by the result of their rehearsal, or `none`.
+    pub rehearsals: Counts,
+    /// The observed workloads whose verdict cannot be known from here.
+    pub unknown_workloads: Option<usize>,
     /// The patterns of the namespaces that are enforced on a node that observes.
     pub enforced: Counts,
     pub passed_checks: Option<usize>,
@@ -70,6 +76,43 @@ impl Summary {
     pub(crate) fn is_well(&self) -> bool {
         self.problems.is_empty()
     }
+
+    fn has_unknowns(&self) -> bool {
+        let is_open = self.rehearsals.keys().any(|result| result != "passed");
+        is_open || self.unknown_workloads > Some(0) || !self.warnings.is_empty()
+    }
+
+    fn write_observed(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut actions = self
+            .would
+            .iter()
+            .map(|(action, pods)| format!("{} in {pods}", action.replace('_', " ")));
+        if let Some(first) = actions.next() {
+            let others: String = actions.map(|action| format!(", {action}")).collect();
+            writeln!(f, "Observed: Bookend would {first} pods{others}")?;
+        }
+        let tried = self
+            .rehearsals
+            .iter()
+            .filter(|(result, _)| *result != "none");
+        let tried = Vec::from_iter(tried.map(|(result, count)| format!("{count} {result}")));
+        if !tried.is_empty() {
+            writeln!(f, "Tried:    {}", tried.join(", "))?;
+        }
+        if let Some(count) = self.rehearsals.get("none") {
+            writeln!(
+                f,
+                "Unknown:  {count} identities or secret stores have not been tried; `rehearse: true` does that"
+            )?;
+        }
+        if let Some(count @ 1..) = self.unknown_workloads {
+            writeln!(
+                f,
+                "Unknown:  whether {count} observed workloads would work; `bookend check -A` says what would settle it"
+            )?;
+        }
+        Ok(())
+    }
 }
 
 impl fmt::Display for Summary {
@@ -99,12 +142,7 @@ impl fmt::Display for Summary {
                 "Pods:     {pods}, of which {served} get an identity or secrets"
             )?;
         }
-        if let Some(observed @ 1..) = self.observed_pods {
-            writeln!(
-                f,
-                "Observed: {observed} more would, and no secret store has been tried for them"
-            )?;
-        }
+        self.write_observed(f)?;
         if let Some(passed) = self.passed_checks {
             writeln!(f, "Checks:   {passed} passed")?;
         }
@@ -112,8 +150,10 @@ impl fmt::Display for Summary {
             writeln!(f, "Warning:  {warning} (on {nodes})")?;
         }
         writeln!(f)?;
-        if self.is_well() {
-            return writeln!(f, "Nothing needs attention.");
+        match (self.is_well(), self.has_unknowns()) {
+            (true, false) => return writeln!(f, "Nothing needs attention."),
+            (true, true) => return writeln!(f, "No fault shows, but not all is known."),
+            (false, _) => {}
         }
         for (kind, problems) in &self.problems {
             let more = if problems.len() > EXAMPLES {

@@ -309,9 +309,22 @@ impl Pod {
         self.log(container)
     }
 
-    /// Waits until kubelet serves the container's log, which may be a while after the container has started.
+    /// What the container's program has logged. Bookend's lines on a hold depend on how busy the machine is.
     #[track_caller]
     pub fn log(&self, container: &str) -> String {
+        let log = self.whole_log(container);
+        let is_on_hold = |line: &str| {
+            line.starts_with("bookend: this container's program is held")
+                || line.starts_with("bookend: the wait for the sidecars")
+        };
+        log.split_inclusive('\n')
+            .filter(|line| !is_on_hold(line))
+            .collect()
+    }
+
+    /// Waits until kubelet serves the container's log, which may be a while after the container has started.
+    #[track_caller]
+    pub fn whole_log(&self, container: &str) -> String {
         until(
             &format!("the log of {}/{} {container}", self.namespace, self.name),
             || {

@@ -31,21 +31,21 @@ pub fn bookend(arguments: &str) -> Outcome {
     }
 }
 
-/// Gives the path of a kubeconfig whose user has the role `view` in this namespace, and no other right.
-pub fn viewer(team: &Namespace) -> String {
+/// Gives the path of a kubeconfig whose user has this role in this namespace, and no other right.
+pub fn user_with(role: &str, team: &Namespace) -> String {
     let name = &team.0;
-    team.account("viewer", &[]);
+    team.account(role, &[]);
     must(&format!(
-        "kubectl -n {name} create rolebinding viewer --clusterrole view --serviceaccount {name}:viewer"
+        "kubectl -n {name} create rolebinding {role} --clusterrole {role} --serviceaccount {name}:{role}"
     ));
-    let token = must(&format!("kubectl -n {name} create token viewer"));
+    let token = must(&format!("kubectl -n {name} create token {role}"));
     let file = json!({
         "current-context": "c",
         "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u", "namespace": name}}],
         "clusters": [{"name": "c", "cluster": {"server": format!("https://{}:6443", node::ADDRESS), "certificate-authority": node::CA}}],
         "users": [{"name": "u", "user": {"token": token.trim()}}],
     });
-    let path = format!("{}/viewer-{name}.conf", node::FOLDER);
+    let path = format!("{}/{role}-{name}.conf", node::FOLDER);
     std::fs::write(&path, file.to_string()).unwrap();
     until_true("the role to hold", || {
         crate::run(&mut command(

@@ -5,6 +5,7 @@
 //! - `faults`: the same, for the gate and for what goes away: the daemon, containerd and the API server.
 //! - `services`: the same, for credentials and Vault's faults, on one containerd.
 //! - `other_builds`: the same, for the released program, one more provider, and a worker that tries to break out.
+//! - `advice`: what the commands say of pods, beside what becomes of those pods.
 //! - `keep_alive`: sidecars behind the init, beside native ones. It needs containerd 2.2 or later.
 //! - `churn`: hundreds of pods, which take a node to themselves.
 //! - `install`: node set-up and the chart's life, from a containerd with NRI off.

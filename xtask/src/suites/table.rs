@@ -64,7 +64,7 @@ impl Suite {
 
 /// The long ones come first, mixed so that some wait while others compute. On the first containerd,
 /// `shared-by-chart` stands for `shared`.
-pub(super) const SUITES: [Suite; 12] = [
+pub(super) const SUITES: [Suite; 13] = [
     Suite::new("services", Work::Tests("services", "--test-threads=1")),
     Suite {
         starts_with_nri: false,
@@ -91,6 +91,10 @@ pub(super) const SUITES: [Suite; 12] = [
             Work::Tests("other_builds", "--test-threads=1"),
         )
     },
+    Suite::new(
+        "advice",
+        Work::Tests("advice", "--test-threads=1 --show-output"),
+    ),
     Suite::new("soak", Work::Soak),
     Suite {
         needs: &[LateBuild {

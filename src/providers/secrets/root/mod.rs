@@ -1,6 +1,7 @@
 //! The providers' half in the core. It calls no cloud, and reads nothing that one has sent.
 
 pub(super) mod files;
+pub(super) mod rehearsal;
 pub(super) mod variables;
 
 use anyhow::{Context, Result};

@@ -12,6 +12,7 @@ mod key_vault;
 mod login;
 mod parameter_store;
 mod reader;
+pub(super) mod rehearsal;
 mod secrets_manager;
 mod value;
 pub(super) mod variables;

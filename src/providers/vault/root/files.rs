@@ -53,24 +53,28 @@ impl<'a> FilesBroker<'a> {
         }
     }
 
-    /// The value of `HOST_IP` or `POD_IP`.
-    async fn address(&self, variable: &str) -> Result<String> {
-        let pod = self.work.task.pod;
-        let services = self.work.services;
-        if variable == "HOST_IP" || pod.spec.host_network {
-            return self.budget.call_api(services.cluster.node_address()).await;
-        }
-        let sandbox = services.cri.observe(&pod.metadata.uid).await?.sandbox;
-        let sandbox = sandbox.context("the pod has no address yet")?;
-        let address = services.cri.pod_address(&sandbox).await?;
-        Ok(address.context("the pod has no address")?.to_string())
-    }
-
     async fn listen(&self, port: u16) -> Result<Reply> {
         self.permit.listener(port)?;
         let listen = move || TcpListener::bind((Ipv4Addr::LOCALHOST, port));
         self.listening.open(listen).await
     }
+}
+
+/// The value of `HOST_IP` or `POD_IP`.
+pub(super) async fn address(
+    work: Assignment<'_>,
+    budget: &PodBudget,
+    variable: &str,
+) -> Result<String> {
+    let pod = work.task.pod;
+    let services = work.services;
+    if variable == "HOST_IP" || pod.spec.host_network {
+        return budget.call_api(services.cluster.node_address()).await;
+    }
+    let sandbox = services.cri.observe(&pod.metadata.uid).await?.sandbox;
+    let sandbox = sandbox.context("the pod has no address yet")?;
+    let address = services.cri.pod_address(&sandbox).await?;
+    Ok(address.context("the pod has no address")?.to_string())
 }
 
 impl Broker for FilesBroker<'_> {
@@ -84,7 +88,9 @@ impl Broker for FilesBroker<'_> {
                 self.view.lock().await.forget_objects();
                 Reply::done()
             }
-            Request::Address(variable) => Reply::of(&self.address(&variable).await?),
+            Request::Address(variable) => {
+                Reply::of(&address(self.work, self.budget, &variable).await?)
+            }
             Request::IsVolumeEmpty => Reply::of(&self.writer.is_volume_empty()),
             Request::Write(lists) => Reply::of(&self.writer.write(lists).await?),
             Request::AnyIsGone(paths) => Reply::of(&self.writer.any_is_gone(&paths).await?),

@@ -7,6 +7,7 @@ mod files;
 mod one_off;
 mod permit;
 mod records;
+pub(crate) mod rehearsal;
 mod session;
 mod view_files;
 pub(crate) mod volume;

@@ -287,23 +287,55 @@ impl Client<'_> {
             return Ok(Kv2Mount::default());
         }
         let path = without_query(&call.path);
-        let mount = match self
-            .send(
-                Method::GET,
-                &format!("sys/internal/ui/mounts/{path}"),
-                Some(token),
-                None,
-            )
-            .await
-        {
-            Err(error) if denial(&error).is_some() => return Ok(Kv2Mount::default()),
-            answer => parse(&answer?)?["data"].take(),
-        };
+        let mount = self.describe_mount(path, token).await?;
         let is_kv2 = mount["type"] == "kv" && mount["options"]["version"] == "2";
         let mount = mount["path"].as_str().filter(|_| is_kv2);
         Ok(Kv2Mount(mount.map(|mount| {
             as_written(mount, path, &self.target.namespace).into()
         })))
+    }
+
+    /// Null if Vault does not tell this token.
+    async fn describe_mount(&self, path: &str, token: &str) -> Result<Value> {
+        let path = format!("sys/internal/ui/mounts/{path}");
+        match self.send(Method::GET, &path, Some(token), None).await {
+            Err(error) if denial(&error).is_some() => Ok(Value::Null),
+            answer => Ok(parse(&answer?)?["data"].take()),
+        }
+    }
+
+    /// Whether the call is known to make no lease, and to change nothing.
+    pub(super) async fn is_harmless(&self, call: &Call, token: &str) -> Result<bool> {
+        match call.verb {
+            Verb::List | Verb::Address => Ok(true),
+            Verb::Write | Verb::Issue => Ok(false),
+            Verb::Read => {
+                let mount = self
+                    .describe_mount(without_query(&call.path), token)
+                    .await?;
+                Ok(mount["type"] == "kv")
+            }
+        }
+    }
+
+    /// Whether the token's policies allow the call. `None` if it may not ask.
+    pub(super) async fn is_allowed(&self, call: &Call, token: &str) -> Result<Option<bool>> {
+        let path = without_query(&call.path);
+        let path = match self.mount_of(call, token).await? {
+            Kv2Mount(Some(mount)) => kv2_path(path, &mount, "data"),
+            Kv2Mount(None) => path.into(),
+        };
+        let body = json!({"paths": [clean(&path).context("that is not a Vault path")?]});
+        let answer = match self.put("sys/capabilities-self", Some(token), body).await {
+            Err(error) if denial(&error).is_some() => return Ok(None),
+            answer => answer?,
+        };
+        let enough: &[&str] = match call.verb {
+            Verb::Read => &["root", "read"],
+            _ => &["root", "create", "update"],
+        };
+        let granted = answer["data"]["capabilities"].as_array();
+        Ok(granted.map(|all| enough.iter().any(|one| all.contains(&json!(one)))))
     }
 }
 

@@ -27,11 +27,13 @@ use serde_json::json;
 use self::connections::PodConnection;
 use self::failure::denial;
 use self::run::SessionRun;
+pub(crate) use self::run::rehearsal::{Subject, Trial, rehearse};
 use self::session::Session;
 use self::task::{SessionPlan, SessionTask, Shared};
 use super::config_map;
 use super::messages::{Record, Request, Work};
 use super::secrets::Target;
+use crate::model::rehearsal::Rehearsal;
 use crate::model::time::Backoff;
 use crate::providers::budget::PodBudget;
 use crate::providers::keep::{Progress, WAITING_POD_RETRY};
@@ -64,6 +66,18 @@ pub(super) async fn work(worker_task: WorkerTask<'_>) -> Result<Infallible> {
     let outcome = outcome.map_err(|error| format!("{error:#}"));
     task.core.tell(&Request::Done(outcome));
     std::future::pending().await
+}
+
+struct AllFiles;
+
+impl Subject for AllFiles {
+    async fn try_with(&self, trial: &mut Trial<'_>) -> Result<Rehearsal> {
+        trial.render_files().await
+    }
+}
+
+pub(super) async fn rehearse_files(task: WorkerTask<'_>) -> Result<Rehearsal> {
+    rehearse(task, &task.work()?, &AllFiles).await
 }
 
 /// Keeps a session that has no files, and only answers requests.

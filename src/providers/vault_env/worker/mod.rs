@@ -1,5 +1,6 @@
 //! Gets the values of a container's references from the pod's Vault session.
 
+pub(super) mod rehearsal;
 mod values;
 
 use std::convert::Infallible;
@@ -74,7 +75,7 @@ impl Store for VaultStore<'_> {
         let wanted = Wanted::new(question, self.settings)?;
         let reply = self.ask_session(&wanted, occasion).await?;
         let values = wanted.with(&reply);
-        let rendered = self.render(values.templates()?).await?;
+        let rendered = render(self.task, values.templates()?).await?;
         let injection = Injection {
             env: values.variables(container, &rendered)?,
             mounts: self.settings.launcher.mounts(container),
@@ -144,17 +145,20 @@ impl VaultStore<'_> {
         let reply = receiver.await;
         reply.map_err(|_| "the pod's Vault session is starting afresh")?
     }
+}
 
-    async fn render(&self, templates: Vec<Template>) -> Result<Vec<(Template, Rendered)>, String> {
-        if templates.is_empty() {
-            return Ok(Vec::new());
-        }
-        let job = Job {
-            templates,
-            ..Job::default()
-        };
-        let output = self.task.render(&job).await;
-        let output = output.map_err(|error| format!("{error:#}"))?;
-        Ok(job.templates.into_iter().zip(output.results).collect())
+async fn render(
+    task: SessionTask<'_>,
+    templates: Vec<Template>,
+) -> Result<Vec<(Template, Rendered)>, String> {
+    if templates.is_empty() {
+        return Ok(Vec::new());
     }
+    let job = Job {
+        templates,
+        ..Job::default()
+    };
+    let output = task.render(&job).await;
+    let output = output.map_err(|error| format!("{error:#}"))?;
+    Ok(job.templates.into_iter().zip(output.results).collect())
 }

@@ -14,6 +14,7 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc;
 
 use crate::model::limits;
+use crate::model::rehearsal::Rehearsal;
 use crate::providers::budget::{Hold, Pool};
 use crate::providers::wall::frames;
 use crate::providers::wall::messages::{FromCore, FromWorker};
@@ -58,7 +59,7 @@ impl<N> News<N> {
     }
 }
 
-/// Serves until the worker hangs up. All that it has sent by then is carried out, as far as that needs no waiting.
+/// Serves until the worker hangs up, or gives a rehearsal's result. All that it has sent by then is carried out, as far as that needs no waiting.
 ///
 /// A request counts against `room` until it has been carried out.
 pub(crate) async fn serve<N, R, F>(
@@ -67,7 +68,7 @@ pub(crate) async fn serve<N, R, F>(
     room: &Pool,
     on_begun: impl Fn(),
     carry_out: impl Fn(R) -> F,
-) -> Result<()>
+) -> Result<Option<Rehearsal>>
 where
     N: Serialize,
     R: DeserializeOwned,
@@ -81,7 +82,8 @@ where
         let (id, result) = tokio::select! {
             Some(message) = messages.next(), if running.len() < limits::WORKER_REQUESTS => {
                 let (id, request, hold) = match message? {
-                    None => return Ok(()),
+                    None => return Ok(None),
+                    Some((FromWorker::Rehearsed(rehearsal), _)) => return Ok(Some(rehearsal)),
                     Some((FromWorker::Begun, _)) => {
                         on_begun();
                         continue;

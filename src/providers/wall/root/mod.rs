@@ -32,9 +32,11 @@ use super::messages::{Begin, PodNews};
 use crate::clients::cluster::Cluster;
 use crate::model::config::{Address, Config};
 use crate::model::pod::Pod;
+use crate::model::rehearsal::Rehearsal;
 use crate::model::sandbox::Network;
 use crate::model::status::WorkerStatus;
 use crate::model::time::Backoff;
+use crate::model::{limits, text};
 use crate::providers::budget::PodBudget;
 use crate::providers::keep::WAITING_POD_RETRY;
 use crate::providers::questions::Notices;
@@ -43,6 +45,8 @@ use crate::providers::questions::Notices;
 const REPORT_AFTER: Duration = Duration::from_secs(2);
 /// After a link that has lasted this long, the next is made at once.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
+/// It is longer than any call's own timeout, which has the better message.
+const REHEARSAL_TIME: Duration = Duration::from_secs(120);
 /// How long a handover waits for what the worker has sent last.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 
@@ -122,7 +126,7 @@ impl Worker {
             let mut backoff = Backoff::new(Duration::from_millis(20), WAITING_POD_RETRY);
             loop {
                 let began = Instant::now();
-                let link = self.link(&delegation, broker, &budget, &has_begun);
+                let link = self.link(&delegation, false, broker, &budget, &has_begun);
                 if let Err(error) = budget.metered(link).await {
                     let pod = delegation.pod.full_name();
                     let reason = format!("{error:#}");
@@ -142,14 +146,37 @@ impl Worker {
         }
     }
 
+    /// Has the worker try the work once. The broker has to carry out nothing that lasts.
+    pub(crate) async fn rehearse<W: Serialize + Sync>(
+        &self,
+        delegation: Delegation<'_, W>,
+        broker: &impl Broker,
+    ) -> Rehearsal {
+        let budget = PodBudget::of(delegation.pod);
+        let has_begun = watch::Sender::new(false);
+        let link = self.link(&delegation, true, broker, &budget, &has_begun);
+        let clip = |why: String| text::clip(&why, limits::WORKER_REASON_CHARACTERS);
+        match timeout(REHEARSAL_TIME, budget.metered(link)).await {
+            Ok(Ok(Some(Rehearsal::Passed))) => Rehearsal::Passed,
+            Ok(Ok(Some(Rehearsal::Unknown(why)))) => Rehearsal::Unknown(clip(why)),
+            Ok(Ok(Some(Rehearsal::Failed(why)))) => Rehearsal::Failed(clip(why)),
+            Ok(Err(error)) => error.into(),
+            Ok(Ok(_)) | Err(_) => Rehearsal::Failed(match self.status().problem() {
+                Some(why) => format!("Bookend's worker is away: {why}"),
+                None => format!("there was no result within {REHEARSAL_TIME:?}"),
+            }),
+        }
+    }
+
     /// Ends when the worker hangs up.
     async fn link<W: Serialize + Sync>(
         &self,
         delegation: &Delegation<'_, W>,
+        is_rehearsal: bool,
         broker: &impl Broker,
         budget: &PodBudget,
         has_begun: &watch::Sender<bool>,
-    ) -> Result<()> {
+    ) -> Result<Option<Rehearsal>> {
         let (ours, theirs) = UnixStream::pair()?;
         let _open = self.supervisor.hand_over_link(theirs.into()).await;
         let (news, queue) = mpsc::channel(1);
@@ -162,7 +189,7 @@ impl Worker {
         );
         tokio::select! {
             ended = serve => ended,
-            failure = send_news(delegation, news) => failure.map(drop),
+            failure = send_news(delegation, is_rehearsal, news) => failure.map(|_| None),
         }
     }
 
@@ -185,6 +212,7 @@ impl Worker {
 
 async fn send_news<W: Serialize + Sync>(
     delegation: &Delegation<'_, W>,
+    is_rehearsal: bool,
     queue: mpsc::Sender<News<PodNews>>,
 ) -> Result<Infallible> {
     let send = async |news| _ = queue.send(News::plain(news)).await;
@@ -193,6 +221,7 @@ async fn send_news<W: Serialize + Sync>(
         provider: delegation.provider.into(),
         pod: delegation.pod.clone(),
         sandbox: network.as_mut().and_then(sandbox_of),
+        is_rehearsal,
         work: to_raw_value(delegation.work)?,
     };
     send(PodNews::Begin(begin.into())).await;

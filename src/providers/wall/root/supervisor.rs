@@ -174,7 +174,7 @@ impl Supervisor {
         });
         let end = tokio::select! {
             ended = serve => match ended {
-                Ok(()) => End::HungUp,
+                Ok(_) => End::HungUp,
                 Err(error) => End::Replaced(format!("{error:#}")),
             },
             never = self.send_news(news, first_link, links) => match never {},

@@ -14,6 +14,7 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::model::limits;
+use crate::model::rehearsal::Rehearsal;
 use crate::providers::wall::frames;
 use crate::providers::wall::messages::{FromCore, FromWorker};
 
@@ -82,6 +83,11 @@ impl Core {
         if let Some(json) = encode_to_tell(request) {
             let _ = self.outbox.send(Outgoing::Tell(json));
         }
+    }
+
+    pub(super) fn end_rehearsal(&self, rehearsal: Rehearsal) -> Result<()> {
+        let json = encode(&FromWorker::<()>::Rehearsed(rehearsal))?;
+        Ok(self.outbox.send(Outgoing::Tell(json))?)
     }
 
     /// As `tell`, but it takes the place of an earlier request with this key that has not been sent yet.

@@ -24,6 +24,7 @@ use super::messages::{Begin, HEARTBEAT, Heartbeat, NodeNews, NodeRequest, PodNew
 use crate::host::memory;
 use crate::model::config::Config;
 use crate::model::pod::Pod;
+use crate::model::rehearsal::Rehearsal;
 use crate::providers::by_type::ByType;
 use crate::providers::questions::Notices;
 use crate::providers::{self, budget};
@@ -147,7 +148,13 @@ async fn work_for_pod(socket: OwnedFd, services: &WorkerServices) -> Result<()> 
             notices: &notices,
             work: &begin.work,
         };
-        providers::named(&config, &begin.provider).work(task).await
+        let provider = providers::named(&config, &begin.provider);
+        if !begin.is_rehearsal {
+            return provider.work(task).await;
+        }
+        let rehearsal = provider.work_at_rehearsal(task).await;
+        core.end_rehearsal(rehearsal.unwrap_or_else(Rehearsal::from))?;
+        std::future::pending().await
     };
     tokio::select! {
         ended = link.run(take_news) => ended,

@@ -4,7 +4,7 @@ use std::net::TcpListener;
 
 use serde_json::json;
 use testkit::api::{self, Pod, text};
-use testkit::laptop::{bookend, viewer};
+use testkit::laptop::{bookend, user_with};
 use testkit::pod::*;
 use testkit::{chart, node, until, until_true, vault};
 
@@ -14,7 +14,7 @@ use crate::team;
 fn by_chart_why_works_with_the_view_role_and_adds_the_daemons_view_with_more() {
     vault::start();
     let team = team("why");
-    let as_viewer = format!("--kubeconfig {}", viewer(&team));
+    let as_viewer = format!("--kubeconfig {}", user_with("view", &team));
     let typo = Template::new([idle("app")])
         .azure()
         .account("app")

@@ -215,8 +215,11 @@ fn a_lease_is_renewed_then_replaced_and_revoked_at_the_end_where_asked() {
         first != read(&unrevoked, "lease") && token != other_token,
         "pods share nothing"
     );
-    until_true("a renewal", || {
-        !lookup(&first).1["data"]["last_renewal"].is_null()
+    // Any of the pod's leases will do. The first may have run its course while the other pod was starting.
+    let (first, token) = until("a renewal", || {
+        let lease = read(&pod, "lease");
+        let is_renewed = !lookup(&lease).1["data"]["last_renewal"].is_null();
+        is_renewed.then(|| (lease, read(&pod, "token")))
     });
     let second = until("a new lease, at the first one's maximum", || {
         Some(read(&pod, "lease")).filter(|lease| *lease != first)

@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use reqwest::{Method, StatusCode};
 use serde_json::json;
 
-use super::{Loop, SessionRun, commands};
+use super::{Loop, SessionRun, commands, rehearsal};
 use crate::model::limits;
 use crate::model::time::Moment;
 use crate::providers::budget::Hold;
@@ -44,6 +44,8 @@ pub(super) struct Files<'a> {
     overrun: Option<(String, Moment)>,
     /// When a token was last given up on suspicion alone.
     pub last_relogin: Moment,
+    /// No call is made that could make a lease or change anything.
+    pub is_rehearsal: bool,
 }
 
 impl<'a> Files<'a> {
@@ -55,6 +57,7 @@ impl<'a> Files<'a> {
             view: ViewFiles::new(run.task).into(),
             overrun: None,
             last_relogin: Moment(0),
+            is_rehearsal: false,
         }
     }
 
@@ -72,7 +75,7 @@ impl<'a> Files<'a> {
         }
     }
 
-    async fn check_templates(&mut self) -> Result<()> {
+    pub(super) async fn check_templates(&mut self) -> Result<()> {
         let output = self.run_renderer(true).await?;
         self.run
             .spec
@@ -185,8 +188,9 @@ impl<'a> Files<'a> {
 
     /// Fetches these, holds what comes, and gives the first failure.
     async fn fetch(&mut self, client: &Client<'_>, calls: Vec<Call>) -> Result<()> {
-        let failures = self.fetch_each(client, &calls).await;
-        failures.into_values().next().map_or(Ok(()), Err)
+        let failures = self.fetch_each(client, &calls).await.into_values();
+        let first = failures.min_by_key(|error| error.is::<rehearsal::Untried>());
+        first.map_or(Ok(()), Err)
     }
 
     /// The same, but it gives each call that has failed.
@@ -240,6 +244,9 @@ impl<'a> Files<'a> {
             let request = Request::Address(call.path.clone());
             let address: String = self.run.task.core.ask(request).await?;
             return Ok((Kv2Mount::default(), json!({"address": address}).to_string()));
+        }
+        if self.is_rehearsal {
+            rehearsal::admit(client, call, &self.token).await?;
         }
         // A variable's write is sent as it stands. Wrapped for KV version 2, it could replace a secret.
         let is_as_written =
@@ -322,7 +329,7 @@ impl<'a> Files<'a> {
     }
 
     /// The renderer cannot call out. It stops each template at the first answer that it lacks, and runs again with more.
-    async fn render(&mut self, client: &Client<'_>) -> Result<()> {
+    pub(super) async fn render(&mut self, client: &Client<'_>) -> Result<()> {
         let run = self.run;
         run.session.send_modify(|session| session.current = false);
         if let Some((why, _)) = self

@@ -11,6 +11,7 @@ mod files;
 mod leases;
 mod listener;
 mod login;
+pub(super) mod rehearsal;
 mod token;
 mod variables;
 

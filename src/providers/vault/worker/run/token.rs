@@ -164,7 +164,7 @@ pub(super) async fn standing(run: &SessionRun<'_>, token: &str) -> Result<Standi
     })
 }
 
-async fn log_in(run: &SessionRun<'_>) -> Result<()> {
+pub(super) async fn log_in(run: &SessionRun<'_>) -> Result<()> {
     let client = run.client()?;
     let credentials = login::credentials(run, &client).await?;
     let began = Moment::now();

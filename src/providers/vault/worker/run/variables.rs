@@ -62,7 +62,7 @@ pub(super) async fn keep(run: &SessionRun<'_>) -> Infallible {
     }
 }
 
-fn shown(run: &SessionRun<'_>, error: &anyhow::Error) -> String {
+pub(super) fn shown(run: &SessionRun<'_>, error: &anyhow::Error) -> String {
     run.session.borrow().redact(&format!("{error:#}"))
 }
 
