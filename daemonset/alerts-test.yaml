@@ -16,8 +16,24 @@ tests:
       - {series: bookend_registration_would_fail, values: 0x10 1x5 0x5 1x20}
       - {series: bookend_config_valid, values: 1x10 0x5 1x5 0x20}
       - {series: bookend_ready, values: 1x10 0x5 1x5 0x20}
+      - {series: bookend_gate_off, values: 0x10 1x5 0x5 1x20}
+      - {series: bookend_api_server_up, values: 1x10 0x3 1x7 0x20}
+      - {series: 'bookend_failing_pods{namespace="a",provider="aws"}', values: _x10 1x5 stale _x4 1x20}
+      - {series: 'bookend_hanging_seconds{namespace="a"}', values: 30x20 90+60x20}
     promql_expr_test:
       - {eval_time: 20m, expr: 'count(ALERTS{alertstate="firing"})', exp_samples: []}
       - eval_time: 40m
         expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
-        exp_samples: [{labels: "{}", value: 11}]
+        exp_samples: [{labels: "{}", value: 15}]
+  # Two daemons go down after 5 minutes, and only one of their nodes has a gate.
+  - interval: 30s
+    input_series:
+      - {series: 'up{instance="gated"}', values: 1x9 0x10}
+      - {series: 'bookend_gate_running{instance="gated"}', values: 1x9 stale}
+      - {series: 'up{instance="open"}', values: 1x9 0x10}
+      - {series: 'bookend_gate_running{instance="open"}', values: 0x9 stale}
+    promql_expr_test:
+      - {eval_time: 4m, expr: 'count(ALERTS)', exp_samples: []}
+      - eval_time: 7m
+        expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="BookendGateBlocking",instance="gated"}', value: 1}]

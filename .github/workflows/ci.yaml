@@ -101,6 +101,7 @@ jobs:
         run: |
           version="${GITHUB_REF_NAME#v}"
           grep -qx "appVersion: $version" daemonset/chart/Chart.yaml
+          grep -qx "version = \"$version\"" Cargo.toml
           echo "VERSION=$version" >>"$GITHUB_ENV"
           echo "IMAGE=${REGISTRY:?set the variable REGISTRY}/${GITHUB_REPOSITORY,,}" >>"$GITHUB_ENV"
       - uses: docker/setup-buildx-action@v3

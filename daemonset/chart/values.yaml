@@ -3,6 +3,8 @@ image:
   repository: bookend
   # The chart's appVersion, unless set.
   tag: ""
+  # Such as sha256:…. If set, it decides which image runs.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -67,6 +69,9 @@ kubelet:
 containerd:
   criSocket: /run/containerd/containerd.sock
   nriSocket: /var/run/nri/nri.sock
+  # For nodeSetup, if the program is not on the usual PATH, or its file is not /etc/containerd/config.toml.
+  program: ""
+  configFile: ""
 
 # An init container that runs `bookend node-setup`. It restarts containerd if it has to change something.
 # If it fails, the daemon starts all the same, and reports that.
@@ -104,6 +109,10 @@ metrics:
   # These two need the Prometheus operator.
   podMonitor: false
   prometheusRule: false
+  # For those two, such as `release: kube-prometheus-stack`, by which that chart selects them.
+  labels: {}
+  # Where your team reads docs/troubleshooting.md. Each alert links to its section there.
+  runbookUrl: ""
   # A ConfigMap with the label grafana_dashboard, which Grafana's sidecar loads.
   dashboard: false
 

@@ -211,6 +211,19 @@ impl Operator {
         parse(&self.within(self.client.request_text(request)).await?)
     }
 
+    /// Has the API server ask a port of a pod for this path.
+    pub(crate) async fn get_through_proxy<T: DeserializeOwned>(
+        &self,
+        namespace: &str,
+        pod: &str,
+        port: u16,
+        target: &str,
+    ) -> Result<T> {
+        let pods = Collection::core("pods", Some(namespace)).path();
+        let url = format!("{pods}{}:{port}/proxy{target}", path(&[pod]));
+        self.call(hyper::Request::get(url).body(Vec::new())?).await
+    }
+
     /// What a container has logged lately, by its node's clock. `None` if that is too much to read.
     pub(crate) async fn recent_log(
         &self,

@@ -6,12 +6,16 @@ use std::time::Duration;
 
 use super::LiveConfig;
 use super::health::Health;
+use super::pods::Pods;
 use crate::admission::policy::{Daemon, Policy};
 use crate::host;
 use crate::host::files;
 use crate::host::gate_folder::{FOLDER, GateFolder};
+use crate::model::pod::Pod;
 use crate::model::status::GateState;
 
+/// The name in `daemonset/manifests/gate-off.yaml`.
+const OFF_SWITCH_POD: &str = "bookend-all-gates-off";
 const CHECK_PERIOD: Duration = Duration::from_secs(5);
 /// A daemon that runs this long after an uninstall switched the gate off belongs to a new install.
 const UNINSTALL_IS_OVER: Duration = Duration::from_secs(900);
@@ -30,6 +34,30 @@ fn readmit_gate(gate: &GateFolder, health: &Health) {
     }
 }
 
+/// A pod in the host's network is the operator's, so no tenant can keep the gate off.
+fn is_off_switch(pod: &Pod) -> bool {
+    pod.label("app.kubernetes.io/name") == Some(OFF_SWITCH_POD) && pod.spec.host_network
+}
+
+/// Switches the gate on again, once the DaemonSet that has switched it off is gone.
+fn follow_off_switch(gate: &GateFolder, pods: &Pods, health: &Health) {
+    let is_known = pods.is_listed() && health.api_server().is_ok();
+    if !is_known || !files::is_older_than(&gate.daemon_sets_mark(), CHECK_PERIOD) {
+        return;
+    }
+    let all = pods.all();
+    if !all
+        .iter()
+        .filter_map(|entry| entry.pod())
+        .any(|pod| is_off_switch(&pod))
+    {
+        match gate.remove_daemon_sets_switch() {
+            Ok(()) => tracing::info!("switched the gate on again"),
+            Err(reason) => tracing::warn!(%reason, "cannot switch the gate on again"),
+        }
+    }
+}
+
 fn report_dead_gate(gate: &GateFolder) {
     match gate.aside() {
         Some(reason) => tracing::error!(reason, "the gate stands aside"),
@@ -43,6 +71,7 @@ fn report_dead_gate(gate: &GateFolder) {
 pub(super) async fn keep(
     mut configs: LiveConfig,
     status_socket: PathBuf,
+    pods: &Pods,
     health: &Health,
 ) -> Infallible {
     let gate = GateFolder::on_node();
@@ -69,6 +98,7 @@ pub(super) async fn keep(
         }
         // A failure shows as a gate that is still off.
         let _ = gate.reinstate(UNINSTALL_IS_OVER);
+        follow_off_switch(&gate, pods, health);
         readmit_gate(&gate, health);
         let state = gate.state();
         if state == GateState::Dead && last_state != GateState::Dead {

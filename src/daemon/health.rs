@@ -13,6 +13,8 @@ pub(super) struct Health {
     api_server: Mutex<Condition>,
     /// What is wrong with the configuration file.
     pub config_problem: Mutex<Option<String>>,
+    /// Of the file that is in force.
+    pub config_digest: Mutex<Option<String>>,
     pub next_registration: Mutex<Option<NextRegistration>>,
 }
 
@@ -22,6 +24,7 @@ impl Default for Health {
             nri: watch::Sender::new(Err("connecting".into())),
             api_server: Mutex::new(Ok("connecting".into())),
             config_problem: Mutex::default(),
+            config_digest: Mutex::default(),
             next_registration: Mutex::default(),
         }
     }

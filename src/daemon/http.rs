@@ -1,4 +1,4 @@
-//! The daemon's HTTP server: `/healthz`, `/readyz` and `/metrics`. The sockets, which only root can
+//! The daemon's HTTP server: `/healthz`, `/readyz`, `/metrics` and a status that names no pod. The sockets, which only root can
 //! reach, also have `/status` and the answer to the gate's question whether to wait.
 
 use std::convert::Infallible;
@@ -23,7 +23,7 @@ use super::metrics::Metrics;
 use super::quiet::QuietMoment;
 use super::report::Reporter;
 use crate::host::files;
-use crate::model::status::QUIET_MOMENT_PATH;
+use crate::model::status::{ANONYMOUS_STATUS_PATH, QUIET_MOMENT_PATH};
 
 const MAX_CONNECTIONS: usize = 16;
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -126,6 +126,11 @@ impl Server {
                 200,
                 "application/json",
                 serde_json::to_string(&self.reporter.status())?,
+            ),
+            (ANONYMOUS_STATUS_PATH, _) => respond(
+                200,
+                "application/json",
+                serde_json::to_string(&self.reporter.status().anonymous())?,
             ),
             // While this daemon guards the node, a gate that has to register again can wait.
             (QUIET_MOMENT_PATH, Caller::Root) => {

@@ -285,6 +285,16 @@ fn register_node_gauges(registry: &mut Registry, status: &Status) {
             status.gate_supervised == Some(true),
         ),
         (
+            "gate_off",
+            "Whether the gate is installed, and switched off",
+            status.gate == GateState::Off,
+        ),
+        (
+            "gate_absent",
+            "Whether the node enforces a namespace, and has no gate",
+            status.gate == GateState::Absent && status.enforces(),
+        ),
+        (
             "gate_dead",
             "Whether the gate is installed but not running",
             status.gate == GateState::Dead,
@@ -348,6 +358,8 @@ fn register_worker(registry: &mut Registry, worker: &WorkerStatus) {
 fn register_namespace_gauges(registry: &mut Registry, status: &Status) {
     let bare = Family::<Labels, Gauge>::default();
     let held = Family::<Labels, Gauge>::default();
+    let hanging = Family::<Labels, Gauge>::default();
+    let failing = Family::<Labels, Gauge>::default();
     let time_left = Family::<Labels, Gauge>::new_with_constructor(|| {
         let gauge = Gauge::default();
         gauge.set(i64::MAX);
@@ -360,12 +372,19 @@ fn register_namespace_gauges(registry: &mut Registry, status: &Status) {
         for _ in &pod.held {
             held.get_or_create(&labels(&pod.namespace, &[])).inc();
         }
+        if let Some(since) = pod.hangs_since.as_deref().and_then(Moment::parse) {
+            let seconds = Moment::now().since(since).as_secs();
+            let longest = hanging.get_or_create(&labels(&pod.namespace, &[]));
+            longest.set(longest.get().max(seconds.try_into().unwrap_or(i64::MAX)));
+        }
         // A short lease that is being renewed is no news, so only what is failing counts.
         for identity in pod
             .identity
             .iter()
             .filter(|identity| identity.state == "failing")
         {
+            let labels = labels(&pod.namespace, &[("provider", &identity.provider)]);
+            failing.get_or_create(&labels).inc();
             let Some(expires) = identity.expires.as_deref().and_then(Moment::parse) else {
                 continue;
             };
@@ -374,8 +393,7 @@ fn register_namespace_gauges(registry: &mut Registry, status: &Status) {
                 .as_secs()
                 .try_into()
                 .unwrap_or(i64::MAX);
-            let soonest = time_left
-                .get_or_create(&labels(&pod.namespace, &[("provider", &identity.provider)]));
+            let soonest = time_left.get_or_create(&labels);
             soonest.set(soonest.get().min(seconds));
         }
     }
@@ -389,6 +407,10 @@ fn register_namespace_gauges(registry: &mut Registry, status: &Status) {
         "Main containers that are waiting for their sidecars",
         held,
     );
+    let help = "The longest time for which a pod's sidecars have outlived its main containers";
+    registry.register("hanging_seconds", help, hanging);
+    let help = "Pods whose identity or secrets cannot be prepared or refreshed now";
+    registry.register("failing_pods", help, failing);
     let help = "Time left on the first to expire of the tokens that cannot be refreshed";
     registry.register("stale_token_expiry_seconds", help, time_left);
 }

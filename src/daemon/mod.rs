@@ -107,7 +107,7 @@ pub(crate) async fn run_with(
         Ok(tokio::select! {
             never = server.clone().on_socket(http::bind(&status_socket)?) => never,
             never = server.clone().on_port(options.metrics_address) => never,
-            never = gate_policy::keep(config, status_socket.clone(), health) => never,
+            never = gate_policy::keep(config, status_socket.clone(), &daemon.tasks.pods, health) => never,
         })
     };
     let shutdown = async {

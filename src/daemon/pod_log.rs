@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures_util::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::pods::Entry;
@@ -19,11 +20,9 @@ const QUIET_HOLD: Duration = Duration::from_secs(5);
 /// Between two lines of one kind, since a pod can make its own news.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
 /// A disk that stalls holds up a wait for no longer than this.
-const WRITE_TIME: Duration = Duration::from_millis(250);
+const WRITE_TIME: Duration = Duration::from_secs(1);
 
-async fn write(cri: &Cri, container_id: &str, line: String) -> Result<()> {
-    let path = cri.log_path(container_id).await?;
-    let path = path.context("the runtime keeps no log of it")?;
+async fn append(path: String, line: String) -> Result<()> {
     Ok(host::blocking(move || container_log::append(&path, &line)).await?)
 }
 
@@ -49,7 +48,7 @@ impl Said {
 #[derive(Default)]
 pub(super) struct HoldLog {
     said: Said,
-    /// Their ids.
+    /// The paths of their logs.
     told: Vec<String>,
 }
 
@@ -64,27 +63,30 @@ impl HoldLog {
     ) {
         let ids = Vec::from_iter(mains.iter().filter_map(|main| runs.running_id(main)));
         let line = held_line(reason);
-        if waited < QUIET_HOLD || ids.is_empty() || !self.said.take_turn(&line) {
+        if waited < QUIET_HOLD || ids.is_empty() || !self.said.take_turn(&format!("{ids:?} {line}"))
+        {
             return;
         }
-        self.told = ids.into_iter().map(String::from).collect();
-        self.tell(cri, &line).await;
+        self.told.clear();
+        for id in ids {
+            self.told.extend(cri.log_path(id).await.ok().flatten());
+        }
+        self.tell(&line).await;
     }
 
     /// Call it before the release, so that no running program's log is touched.
-    pub(super) async fn note_release(&mut self, cri: &Cri) {
-        self.tell(cri, RELEASED).await;
+    pub(super) async fn note_release(&mut self) {
+        self.tell(RELEASED).await;
         *self = Self::default();
     }
 
     /// The wait does not depend on it, and `bookend status` has the same reason.
-    async fn tell(&self, cri: &Cri, line: &str) {
-        let writing = async {
-            for id in &self.told {
-                let _ = write(cri, id, line.into()).await;
-            }
-        };
-        let _ = timeout(WRITE_TIME, writing).await;
+    async fn tell(&self, line: &str) {
+        let writes = self
+            .told
+            .iter()
+            .map(|path| append(path.clone(), line.into()));
+        let _ = timeout(WRITE_TIME, join_all(writes)).await;
     }
 }
 
@@ -124,10 +126,11 @@ async fn write_status(tasks: &Tasks, entry: &Entry, said: &mut Said) -> Result<(
         )
     });
     let line = status_line(&status)?;
-    match first_running.filter(|id| said.take_turn(&format!("{id} {line}"))) {
-        Some(id) => write(&tasks.services.cri, &id, line).await,
-        None => Ok(()),
-    }
+    let Some(id) = first_running.filter(|id| said.take_turn(&format!("{id} {line}"))) else {
+        return Ok(());
+    };
+    let path = tasks.services.cri.log_path(&id).await?;
+    append(path.context("the runtime keeps no log of it")?, line).await
 }
 
 #[cfg(test)]

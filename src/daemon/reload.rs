@@ -12,7 +12,7 @@ use super::health::Health;
 use crate::host;
 use crate::host::config_file::{self, Reload};
 use crate::host::gate_folder::{FOLDER, GateFolder};
-use crate::model::config::Config;
+use crate::model::config::{Config, digest};
 
 /// Polling sees every way of replacing a file, a ConfigMap's swap of links included.
 const POLL: Duration = Duration::from_secs(1);
@@ -37,6 +37,7 @@ pub(super) async fn follow(
         *health.config_problem.lock() = problem;
         if let (Some(config), Ok(bytes)) = (config, &content) {
             put_in_force(config, in_force);
+            *health.config_digest.lock() = Some(digest(bytes));
             keep_as_last_good(bytes.clone()).await;
         }
         content = next_change(path, &content).await;

@@ -64,6 +64,7 @@ impl Reporter {
             max_container_size: config.nri.max_container_size,
             worker: Some(self.worker.status()),
             config_problem,
+            config_digest: self.health.config_digest.lock().clone(),
             pods,
             not_ready: self.readiness().err(),
             gate_supervised: Some(gate.is_supervised()),
@@ -95,6 +96,7 @@ pub(super) fn pod_status(entry: &Entry, config: &Arc<Config>) -> Option<PodStatu
         Mode::Drain if !state.is_turned_away => Mode::Enforce,
         mode => mode,
     };
+    let is_ours_to_end = mode == Mode::Enforce && config.sidecars.enabled;
     let would = [
         (
             "inject",
@@ -122,6 +124,10 @@ pub(super) fn pod_status(entry: &Entry, config: &Arc<Config>) -> Option<PodStatu
         last_problem: state.last_problem.clone(),
         start: state.start_status.clone(),
         held: held.cloned().collect(),
+        hangs_since: hang
+            .as_ref()
+            .filter(|_| is_ours_to_end)
+            .map(|hang| hang.since.clone()),
         unstarted_sidecars: hang.unwrap_or_default().not_started,
         keep_alive: state.inits.line.clone(),
         sidecar_restarts: state.inits.restarts.clone(),

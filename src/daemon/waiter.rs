@@ -413,7 +413,7 @@ impl Waiter<'_> {
         outcome: &str,
         reason: &str,
     ) -> Result<Next> {
-        self.log.note_release(&self.services.cri).await;
+        self.log.note_release().await;
         self.note_release(&ready_runs);
         // A pod that was never seen waiting has no hook to read this, and goes on without the record if it has to.
         let mains = self.record.as_ref().map(|record| record.mains.clone());

@@ -58,6 +58,17 @@ impl GateFolder {
         self.0.join("gate-off")
     }
 
+    /// It is beside a switch that `daemonset/manifests/gate-off.yaml` has made.
+    pub(crate) fn daemon_sets_mark(&self) -> PathBuf {
+        self.0.join("gate-off-by-daemonset")
+    }
+
+    /// The mark goes last, so that a failure is tried again.
+    pub(crate) fn remove_daemon_sets_switch(&self) -> io::Result<()> {
+        files::remove(&self.off_switch())?;
+        files::remove(&self.daemon_sets_mark()).map(drop)
+    }
+
     /// It exists while the gate is installed, and the running gate holds a lock on it.
     pub fn presence(&self) -> PathBuf {
         self.0.join("gate.lock")

@@ -10,6 +10,8 @@ use super::rehearsal::Rehearsal;
 
 /// In the state folder. The daemon that acts listens on it.
 pub const STATUS_SOCKET: &str = "status.sock";
+/// Where the metrics port has a status that names no pod.
+pub(crate) const ANONYMOUS_STATUS_PATH: &str = "/anonymous-status";
 /// Where that daemon tells a gate whether to put off registering, by the status 409.
 pub(crate) const QUIET_MOMENT_PATH: &str = "/quiet-moment";
 
@@ -53,6 +55,9 @@ pub(crate) struct Status {
     /// Version 0.1.0 has no worker.
     #[serde(default)]
     pub worker: Option<WorkerStatus>,
+    /// Of the configuration file that is in force.
+    #[serde(default)]
+    pub config_digest: Option<String>,
 }
 
 /// The unprivileged process that speaks to secret stores and serves pods.
@@ -109,7 +114,46 @@ pub(crate) struct NextRegistration {
     pub problem: Option<String>,
 }
 
+/// Stands for each text in a status that anyone may read.
+#[cfg(node)]
+const WITHHELD: &str = "(only with pods/exec)";
+
 impl Status {
+    /// It keeps the states and the namespaces, as the metrics have them. Any text could name a pod or a secret.
+    #[cfg(node)]
+    pub(crate) fn anonymous(self) -> Self {
+        let withhold = |text: Option<String>| text.map(|_| WITHHELD.into());
+        let link = |Link { ok, .. }| Link {
+            ok,
+            detail: WITHHELD.into(),
+        };
+        Self {
+            nri: link(self.nri),
+            api_server: link(self.api_server),
+            config_problem: withhold(self.config_problem),
+            not_ready: withhold(self.not_ready),
+            node_setup_failure: withhold(self.node_setup_failure),
+            gate_aside: withhold(self.gate_aside),
+            next_registration: self.next_registration.map(|next| NextRegistration {
+                problem: withhold(next.problem),
+                ..next
+            }),
+            worker: self.worker.map(|worker| WorkerStatus {
+                last_failure: withhold(worker.last_failure),
+                pid: None,
+                ..worker
+            }),
+            pods: self.pods.into_iter().map(PodStatus::anonymous).collect(),
+            ..self
+        }
+    }
+
+    #[cfg(node)]
+    pub(crate) fn enforces(&self) -> bool {
+        self.mode == Mode::Enforce
+            || (self.mode == Mode::Observe && !self.enforce_namespaces.is_empty())
+    }
+
     pub(crate) fn worker_problem(&self) -> Option<&str> {
         self.worker.as_ref()?.problem()
     }
@@ -156,6 +200,9 @@ pub(crate) struct PodStatus {
     /// Sidecars that have not started, in a pod whose main containers have finished. They keep it from ending.
     #[serde(default)]
     pub unstarted_sidecars: Vec<String>,
+    /// When its main containers finished, if a sidecar has not. That is so for a moment in every stop.
+    #[serde(default)]
+    pub hangs_since: Option<String>,
     /// Whether its sidecars are kept alive, in a pod that asks for that.
     #[serde(default)]
     pub keep_alive: Option<String>,
@@ -249,6 +296,30 @@ impl fmt::Display for Status {
 }
 
 impl PodStatus {
+    #[cfg(node)]
+    fn anonymous(self) -> Self {
+        let withhold = |names: Vec<String>| Vec::from_iter(names.first().map(|_| WITHHELD.into()));
+        let identity = |identity: Identity| Identity {
+            detail: WITHHELD.into(),
+            expires: None,
+            rehearsal: identity.rehearsal.map(|rehearsal| match rehearsal {
+                Rehearsal::Unknown(_) => Rehearsal::Unknown(WITHHELD.into()),
+                Rehearsal::Failed(_) => Rehearsal::Failed(WITHHELD.into()),
+                Rehearsal::Running | Rehearsal::Passed => rehearsal,
+            }),
+            ..identity
+        };
+        Self {
+            namespace: self.namespace,
+            name: "*".into(),
+            identity: self.identity.into_iter().map(identity).collect(),
+            bare: withhold(self.bare),
+            unstarted_sidecars: withhold(self.unstarted_sidecars),
+            would: self.would,
+            ..Self::default()
+        }
+    }
+
     /// All that is said of the pod below its name.
     pub(crate) fn lines(&self, is_shown: impl Fn(&Identity) -> bool) -> Vec<String> {
         let identities = self.identity.iter().filter(|identity| is_shown(identity));

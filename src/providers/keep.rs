@@ -227,11 +227,11 @@ impl PodTask<'_> {
             } else {
                 WAITING_POD_RETRY
             });
-            life = Some(
-                retry
-                    .until_ok(self.report, || self.mint(cluster, spec, record))
-                    .await,
-            );
+            let new = retry.until_ok(self.report, || self.mint(cluster, spec, record));
+            if life.replace(new.await).is_some() {
+                let pod = self.pod.full_name();
+                tracing::info!(pod, audience = spec.audience, "refreshed its token");
+            }
         }
     }
 

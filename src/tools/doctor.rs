@@ -338,7 +338,12 @@ fn gate() -> Result<String> {
     Ok(match files.state() {
         GateState::Running if files.is_supervised() => "running, with a supervisor".into(),
         GateState::Running => "running, with no supervisor until containerd next starts".into(),
-        GateState::Off => format!("switched off by {}", files.off_switch().display()),
+        GateState::Off if files.daemon_sets_mark().exists() => {
+            bail!("it is switched off on every node; delete the DaemonSet bookend-all-gates-off from kube-system")
+        }
+        GateState::Off => {
+            bail!("it is switched off; remove {} from the node", files.off_switch().display())
+        }
         GateState::Absent => {
             "not installed, so pods start bare while the daemon is down; `bookend node-setup --gate` installs it".into()
         }

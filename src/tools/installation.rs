@@ -1,6 +1,7 @@
 //! Bookend as the chart has installed it in a cluster: its configuration, and its daemons.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
 use anyhow::{Context, Result, bail};
 use kube::api::ListParams;
@@ -10,6 +11,7 @@ use serde_json::Value;
 use crate::clients::operator::{Collection, Operator, Output};
 use crate::model::config::{self, Config};
 use crate::model::pod::{OWN_POD, Pod};
+use crate::model::status::{ANONYMOUS_STATUS_PATH, Status};
 use crate::model::text;
 
 /// The name of the chart's ConfigMap, and of the daemon's container.
@@ -28,6 +30,7 @@ pub(crate) struct Daemon {
     pub node: String,
     /// Why it cannot be asked, if it cannot.
     pub absence: Option<String>,
+    metrics_port: Option<u16>,
 }
 
 impl Daemon {
@@ -45,7 +48,14 @@ impl Daemon {
             }
             None => None,
         };
+        let mut arguments = pod
+            .container(NAME)
+            .into_iter()
+            .flat_map(|container| &container.args);
+        let address = arguments.find_map(|argument| argument.strip_prefix("--metrics-address="));
+        let address = address.and_then(|address| address.parse::<SocketAddr>().ok());
         Self {
+            metrics_port: address.map(|address| address.port()),
             pod: pod.metadata.name,
             node: pod.spec.node_name,
             absence,
@@ -55,13 +65,15 @@ impl Daemon {
 
 impl Installation<'_> {
     /// `None` if there is no Bookend, or if the user may not read its configuration.
-    pub(crate) async fn config(self) -> Result<Option<Config>> {
+    pub(super) async fn config_file(self) -> Result<Option<String>> {
         let config_maps = Collection::core("configmaps", Some(self.namespace));
         let map: Option<Value> = self.operator.get_if_allowed(config_maps, NAME).await?;
-        let Some(file) = map
-            .as_ref()
-            .and_then(|map| map["data"]["config.yaml"].as_str())
-        else {
+        Ok(map.and_then(|map| map["data"]["config.yaml"].as_str().map(String::from)))
+    }
+
+    /// The same, read.
+    pub(crate) async fn config(self) -> Result<Option<Config>> {
+        let Some(file) = self.config_file().await? else {
             return Ok(None);
         };
         let read = config::parse_tolerantly(file.as_bytes());
@@ -117,6 +129,17 @@ impl Installation<'_> {
     pub(crate) async fn status<T: DeserializeOwned>(self, daemon: &Daemon) -> Result<T> {
         let json = self.run(daemon, &["status", "-o", "json"]).await?;
         serde_json::from_str(&json).context("cannot read the daemon's answer")
+    }
+
+    /// It needs `pods/proxy` and no `pods/exec`, and names no pod.
+    pub(super) async fn anonymous_status(self, daemon: &Daemon) -> Result<Status> {
+        let port = daemon
+            .metrics_port
+            .context("it has no metrics port, and you may not use pods/exec")?;
+        let (namespace, pod) = (self.namespace, &daemon.pod);
+        self.operator
+            .get_through_proxy(namespace, pod, port, ANONYMOUS_STATUS_PATH)
+            .await
     }
 }
 

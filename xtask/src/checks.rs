@@ -35,7 +35,9 @@ pub fn all() -> Result<Programs> {
     })?;
     timed("other linters", other_linters)?;
     timed("the chart", || {
-        manifests(false).and_then(|()| chart_rights())
+        manifests(false)?;
+        chart_rights()?;
+        runbook()
     })?;
     let unit_tests = cargo_with_clippy("test --locked --workspace --exclude node-tests");
     timed("unit tests", || run_steps([unit_tests]))?;
@@ -102,6 +104,21 @@ pub fn manifests(write: bool) -> Result<()> {
             fs::read_to_string(&path).is_ok_and(|found| found == want),
             "{} is out of step: run `cargo xtask manifests`",
             path.display()
+        );
+    }
+    Ok(())
+}
+
+/// Each alert links to a section of its own.
+fn runbook() -> Result<()> {
+    let alerts = fs::read_to_string(root().join("daemonset/chart/files/alerts.yaml"))?;
+    let page = fs::read_to_string(root().join("docs/troubleshooting.md"))?;
+    for alert in alerts.split("- alert: ").skip(1) {
+        let name = alert.lines().next().unwrap_or_default();
+        let link = format!("docs/troubleshooting.md#{}\n", name.to_lowercase());
+        ensure!(
+            alert.contains(&link) && page.contains(&format!("### {name}\n")),
+            "the alert {name} has no link, or no section to link to"
         );
     }
     Ok(())
@@ -207,6 +224,34 @@ fn chart_rights() -> Result<()> {
             "--kube-version 1.34.0 --set metrics.podMonitor=true,metrics.prometheusRule=true",
             "BookendNotReady",
             "privileged",
+        ),
+        (
+            "--kube-version 1.34.0 --set metrics.prometheusRule=true,metrics.labels.release=ours",
+            "    release: ours\nspec:",
+            "kind: PodMonitor",
+        ),
+        (
+            "--kube-version 1.34.0 --set metrics.prometheusRule=true,metrics.runbookUrl=https://wiki/page",
+            "https://wiki/page#bookendnotready",
+            "docs/troubleshooting.md#",
+        ),
+        (
+            "--kube-version 1.34.0 --set config.enforceNamespaces={}",
+            "enforceNamespaces: []",
+            "- \"\"",
+        ),
+        (
+            &format!(
+                "--kube-version 1.34.0 --set image.tag=t,image.digest=sha256:{:064}",
+                0
+            ),
+            "image: \"bookend:t@sha256:000",
+            "image: \"bookend:t\"",
+        ),
+        (
+            "--kube-version 1.34.0 --set nodeSetup.enabled=true,containerd.program=/opt/containerd",
+            "--containerd=/opt/containerd",
+            "--containerd-config",
         ),
     ] {
         let rendered = render(arguments)?;

@@ -10,8 +10,18 @@ bookend.dev/tolerate-missing-gate: "true"
 {{- end }}
 
 {{- define "bookend.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- $name := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) -}}
+image: {{ list $name .Values.image.digest | compact | join "@" | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* `--set 'config.enforceNamespaces={}'` gives a list with one empty name. */}}
+{{- define "bookend.config" -}}
+{{- $config := deepCopy .Values.config }}
+{{- with $config.enforceNamespaces }}
+{{- $_ := set $config "enforceNamespaces" (compact .) }}
+{{- end }}
+{{- toYaml $config }}
 {{- end }}
 
 {{/* `helm upgrade --reuse-values` brings no new defaults, so the spread has one here too. */}}
@@ -19,6 +29,12 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 - --spread={{ .Values.nodeSetup.spread | default "2m" }}
 - --cri-socket={{ .Values.containerd.criSocket }}
 - --nri-socket={{ .Values.containerd.nriSocket }}
+{{- with .Values.containerd.program }}
+- {{ printf "--containerd=%s" . | quote }}
+{{- end }}
+{{- with .Values.containerd.configFile }}
+- {{ printf "--containerd-config=%s" . | quote }}
+{{- end }}
 - {{ printf "--restart-command=%s" .Values.nodeSetup.restartCommand | replace "$" "$$" | quote }}
 {{- end }}
 

@@ -15,7 +15,7 @@ metadata:
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 data:
   config.yaml: |
-    {{- toYaml .Values.config | nindent 4 }}
+    {{- include "bookend.config" . | nindent 4 }}
   pod.yaml: |
     apiVersion: v1
     kind: Pod

@@ -7,7 +7,7 @@ metadata:
     {{- include "bookend.labels" . | nindent 4 }}
 data:
   config.yaml: |
-    {{- toYaml .Values.config | nindent 4 }}
+    {{- include "bookend.config" . | nindent 4 }}
   {{- with .Values.caBundle }}
   ca.crt: |
     {{- . | nindent 4 }}

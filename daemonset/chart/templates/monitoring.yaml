@@ -7,6 +7,9 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels:
     {{- include "bookend.labels" . | nindent 4 }}
+    {{- with .Values.metrics.labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
 spec:
   selector:
     matchLabels:
@@ -29,8 +32,12 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels:
     {{- include "bookend.labels" . | nindent 4 }}
+    {{- with .Values.metrics.labels }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
+  {{- $runbook := .Values.metrics.runbookUrl | default "docs/troubleshooting.md" }}
+  {{- .Files.Get "files/alerts.yaml" | replace "docs/troubleshooting.md" $runbook | nindent 2 }}
 {{- end }}
 {{- if .Values.metrics.dashboard }}
 ---

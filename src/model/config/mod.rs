@@ -11,6 +11,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use self::catalogue::Entry;
 use self::defined::Definition;
@@ -192,6 +193,11 @@ sections! {
     Metrics {
         retention: Span = Span::seconds(1800),
     }
+}
+
+/// Tells whether a daemon has this very file in force.
+pub(crate) fn digest(file: &[u8]) -> String {
+    data_encoding::HEXLOWER.encode(&Sha256::digest(file)[..8])
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, Eq, PartialEq, Serialize)]

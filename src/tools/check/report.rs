@@ -274,7 +274,7 @@ impl fmt::Display for Hanging {
         } = self;
         let outlook = match self.bookend_ends_it {
             true => "Bookend would end it",
-            false => "Bookend would not end it; see `bookend why`",
+            false => "Bookend would not end it, and it may still be at work; see `bookend why`",
         };
         write!(
             f,

@@ -232,7 +232,7 @@ impl<'a> Explainer<'a> {
 
         findings.list.extend(is_held.then(needs_ready_sidecars));
 
-        let delivery = outside::delivery(pod, &plans);
+        let delivery = outside::delivery(pod, &plans, &self.vocabulary);
         let from_chart = providers::audiences(config);
         for finding in outside::audiences(pod, &plans, &from_chart, &self.surroundings, delivery) {
             findings.warn(finding);

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::Planned;
+use super::mistakes::Vocabulary;
 use super::surroundings::Surroundings;
 use super::verdict::{Finding, Owner, Proof, Weight};
-use crate::model::pod::Pod;
+use crate::model::pod::{LOG_STATUS, Pod};
 use crate::model::text;
 
 /// For a pod that uses Bookend.
@@ -75,19 +76,18 @@ fn needed_audiences(pod: &Pod, plans: &[Planned<'_>]) -> BTreeSet<String> {
     needed
 }
 
-/// It leaves out the containers' names, since another webhook may add a container to the template's.
-pub(super) fn delivery(pod: &Pod, plans: &[Planned<'_>]) -> Proof {
+/// Of what a template's pods have in common with it. A plan has its pod's name, and another webhook may add a container.
+pub(super) fn delivery(pod: &Pod, plans: &[Planned<'_>], vocabulary: &Vocabulary) -> Proof {
     let mut digest = DefaultHasher::new();
     pod.account_name().hash(&mut digest);
     for grant in plans.iter().filter_map(|planned| planned.plan.grant()) {
         let injections = grant.containers.values();
         BTreeSet::from_iter(injections.flat_map(|given| &given.env)).hash(&mut digest);
-        grant
-            .token
-            .as_ref()
-            .map(|token| &token.audience)
-            .hash(&mut digest);
-        Vec::from_iter(grant.details.values()).hash(&mut digest);
+    }
+    for (key, value) in &pod.metadata.annotations {
+        if key != LOG_STATUS && vocabulary.pattern_of(key).is_some() {
+            (key, value).hash(&mut digest);
+        }
     }
     Proof::Delivery(digest.finish())
 }

@@ -15,7 +15,7 @@ use super::views::Views;
 use crate::clients::api::is_forbidden;
 use crate::clients::operator::Collection;
 use crate::model::checkup::{self, CheckResult};
-use crate::model::config::Mode;
+use crate::model::config::{self, Mode};
 use crate::model::nodes::unservable_kind;
 use crate::model::pod::Meta;
 use crate::model::status::Status;
@@ -41,6 +41,8 @@ pub(crate) async fn ask_all(
     progress: &dyn Fn(&str, usize),
 ) -> Result<Summary> {
     let mut daemons = installation.daemon_of_each_node().await?;
+    let config_file = installation.config_file().await?;
+    let newest = config_file.map(|file| config::digest(file.as_bytes()));
     let mut views = Views::default();
     let mut summary = Summary::default();
     let mut to_ask = Vec::new();
@@ -71,6 +73,7 @@ pub(crate) async fn ask_all(
         match answer {
             Ok(Answer::Status(status)) => {
                 problems::in_status(&status, &mut summary);
+                problems::in_configuration(&status, newest.as_deref(), &mut summary);
                 views.add(status.pods);
             }
             Ok(Answer::Doctor(report)) => {
@@ -136,7 +139,10 @@ async fn ask(
     match question {
         Question::Doctor => Ok(Answer::Doctor(ask_doctor(installation, daemon).await?)),
         Question::Status { namespace } => {
-            let mut status: Box<Status> = installation.status(daemon).await?;
+            let mut status = Box::new(match installation.status(daemon).await {
+                Err(error) if is_forbidden(&error) => installation.anonymous_status(daemon).await?,
+                status => status?,
+            });
             status
                 .pods
                 .retain(|pod| namespace.is_none_or(|wanted| pod.namespace == wanted));

@@ -70,6 +70,24 @@ pub(super) fn in_status(status: &Status, summary: &mut Summary) {
     }
 }
 
+/// `newest` is the digest of the cluster's file, if that can be read.
+pub(super) fn in_configuration(status: &Status, newest: Option<&str>, summary: &mut Summary) {
+    let Some((own, newest)) = status.config_digest.as_deref().zip(newest) else {
+        let warning = "whether the newest configuration is in force cannot be known";
+        *summary.warnings.entry(warning.into()).or_default() += 1;
+        return;
+    };
+    *summary.with_newest_config.get_or_insert_default() += usize::from(own == newest);
+    if own != newest {
+        let detail = "kubelet can take 90 s to pass a change on";
+        summary.add(
+            "Nodes with an older configuration",
+            &status.node,
+            detail.into(),
+        );
+    }
+}
+
 fn in_pod(node: &str, pod: &PodStatus, summary: &mut Summary) {
     let is_served = pod
         .identity
@@ -222,6 +240,25 @@ mod tests {
             "{text}"
         );
         assert!(!text.contains("Nothing needs attention."), "{text}");
+    }
+
+    #[test]
+    fn a_node_has_the_newest_configuration_only_if_it_says_so() {
+        for (own, want) in [
+            (Some("new"), "Config:   the newest on 1"),
+            (Some("old"), "Nodes with an older configuration: 1"),
+            (None, "not all is known"),
+        ] {
+            let status = Status {
+                config_digest: own.map(String::from),
+                ..status("a", "0.2.0", "running", json!([]))
+            };
+            let mut summary = Summary::default();
+            in_configuration(&status, Some("new"), &mut summary);
+            let text = summary.to_string();
+            assert!(text.contains(want), "{text}");
+            assert_eq!(text.contains("Nothing needs attention"), own == Some("new"));
+        }
     }
 
     #[test]

@@ -22,6 +22,7 @@ pub(crate) struct Summary {
     pub versions: Counts,
     pub modes: Counts,
     pub gates: Counts,
+    pub with_newest_config: Option<usize>,
     pub pods: Option<usize>,
     pub served_pods: Option<usize>,
     /// Those that would get an identity or secrets, if their namespaces were enforced.
@@ -135,6 +136,9 @@ impl fmt::Display for Summary {
             if !counts.is_empty() {
                 writeln!(f, "{title:<9} {}", listed(counts))?;
             }
+        }
+        if let Some(nodes) = self.with_newest_config {
+            writeln!(f, "Config:   the newest on {nodes}")?;
         }
         if let Some((pods, served)) = self.pods.zip(self.served_pods) {
             writeln!(

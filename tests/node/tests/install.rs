@@ -416,3 +416,35 @@ fn e_the_chart_installs_upgrades_under_load_and_uninstalls_while_crashing() {
         node::NAME
     );
 }
+
+#[test]
+fn f_one_manifest_switches_the_gate_off_while_the_image_is_gone_and_its_deletion_switches_it_on() {
+    let team = team("gate-off");
+    let manifest = testkit::root().join("daemonset/manifests/gate-off.yaml");
+    let switch = |verb: &str| must(&format!("kubectl {verb} -f {}", manifest.display()));
+    chart::apply(json!({}));
+    chart::rolled_out();
+    chart::apply(json!({"image": {"tag": "gone", "pullPolicy": "Never"}, "checkConfig": false}));
+    must("kubectl -n bookend delete pods --all");
+    let held = team.pod("held", &Template::new([idle("app")]).azure().account("app"));
+    held.event("bookend gate");
+
+    switch("apply");
+    held.reaches("app", "running");
+    must("helm uninstall bookend -n bookend --no-hooks");
+
+    chart::apply(json!({}));
+    chart::rolled_out();
+    // The daemon looks every 5 s, and has to leave the switch alone while the DaemonSet is there.
+    pause(6.0);
+    assert_eq!(daemon::metric("bookend_gate_off", ""), 1.0);
+    let (is_healthy, report) = doctor();
+    assert!(
+        !is_healthy && report.contains("delete the DaemonSet"),
+        "{report}"
+    );
+    switch("delete");
+    until_true("the gate to be on", || {
+        daemon::status()["gate"] == "running"
+    });
+}

@@ -9,7 +9,13 @@ use testkit::pod::{Template, idle};
 use testkit::{chart, command, daemon, image, must, node, root, run, until_true, vault};
 
 /// In the order in which a reader would meet them.
-const PAGES: [&str; 4] = ["install", "moving", "configuration", "troubleshooting"];
+const PAGES: [&str; 5] = [
+    "install",
+    "moving",
+    "configuration",
+    "upgrading",
+    "troubleshooting",
+];
 
 /// The lines of a page's shell blocks that talk to a cluster which has Bookend.
 fn commands(page: &str) -> Vec<String> {

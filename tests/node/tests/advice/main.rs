@@ -5,6 +5,7 @@
 
 mod cases;
 mod developer;
+mod operator;
 mod rehearsal;
 mod table;
 mod then_draining;

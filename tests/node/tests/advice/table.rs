@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
+use node_tests::holds;
 use serde_json::{Value, json};
 use testkit::api::{self, Namespace, Pod, text};
 use testkit::laptop::{bookend, user_with};
@@ -65,9 +66,18 @@ fn await_fate(team: &Namespace, case: &Case, pod: &Pod) {
         Fate::GoesWithout => says("missing"),
         Fate::Completes => assert_eq!(team.outcome(case.name), "Complete", "{}", case.name),
         Fate::Fails => assert_eq!(team.outcome(case.name), "Failed"),
-        Fate::Refused(cause) => _ = pod.event(cause),
-        Fate::Hangs => _ = pod.reaches("main", "terminated"),
-        Fate::Held => until_true("the hold", || pod.whole_log("main").contains("is held")),
+        Fate::Refused(cause) => {
+            pod.event(cause);
+            pod.reaches("main", "waiting");
+        }
+        Fate::Hangs => {
+            pod.reaches("main", "terminated");
+            pod.reaches("side", "running");
+        }
+        Fate::Held => {
+            holds::assert_held_by_hook(pod);
+            until_true("the hold", || pod.whole_log("main").contains("is held"));
+        }
         Fate::StuckInInit => _ = pod.reaches("first", "running"),
         Fate::Unscheduled => _ = pod.event("didn't match Pod's node affinity/selector"),
     }
@@ -145,14 +155,14 @@ fn no_broken_pod_is_called_fine_and_no_sound_pod_broken() {
     let as_developer = format!("--kubeconfig {}", user_with("edit", &team));
     // Each with the most that it may leave unknown. `check` no longer lists a Job that has ended.
     let answers = [
-        ("explain", explained, 22),
-        ("check, before they run", checked, 21),
-        ("check, while they run", check(&team), 5),
-        ("why, with the role edit", why(&runs, &as_developer), 20),
+        ("explain", explained, 23),
+        ("check, before they run", checked, 22),
+        ("check, while they run", check(&team), 4),
+        ("why, with the role edit", why(&runs, &as_developer), 17),
         (
             "why, with the daemon's view",
             why(&runs, &format!("-n {}", team.0)),
-            5,
+            4,
         ),
     ];
     let mut faults = Vec::new();

@@ -3,7 +3,7 @@
 use testkit::api;
 use testkit::laptop::{bookend, user_with};
 use testkit::pod::{Template, idle};
-use testkit::{chart, daemon, until_true};
+use testkit::{chart, daemon};
 
 use crate::developer::follow_advice;
 use crate::{says, team, values};
@@ -18,7 +18,8 @@ fn a_developer_is_told_that_a_pod_came_after_the_drain_began() {
     // Kubelet updates a pod's volumes when the pod changes.
     let nudge = serde_json::json!({"metadata": {"annotations": {"mode": "drain"}}});
     api::send("PATCH", &chart::rolled_out().path(), &nudge);
-    until_true("the drain", || daemon::status()["mode"] == "drain");
+    says("status --all-nodes", "Config:   the newest on 1");
+    assert_eq!(daemon::status()["mode"], "drain");
     team.pod("after", &template).reaches("app", "running");
 
     for pod in ["before", "after"] {
