@@ -52,7 +52,7 @@ fn written_in_the_spec() -> Template {
 
 /// What the injector would have written, with the node's own `vault` program in place of its image.
 fn with_agent() -> Template {
-    let program = tools::cache().join("kubernetes/bin/vault");
+    let program = tools::cache().join("node/bin/vault");
     let host = [
         ("vault", program.to_str().unwrap_or_default(), "/vault/bin"),
         ("lib", "/lib", "/lib"),
