@@ -51,6 +51,14 @@ fn every_command_for_a_cluster_succeeds_as_printed() {
     symlink("bookend", format!("{bin}/kubectl-bookend")).unwrap();
 
     for page in PAGES {
+        if page == "troubleshooting" {
+            // As the earlier pages say, a workload is restarted once its namespace is enforced.
+            until_true("the new configuration", || {
+                daemon::status()["enforceNamespaces"] == json!(["team-a"])
+            });
+            must("kubectl -n team-a delete pod app");
+            team.pod("app", &app).reaches("app", "running");
+        }
         let lines = commands(page);
         assert!(!lines.is_empty(), "{page}");
         for line in lines {
@@ -60,9 +68,6 @@ fn every_command_for_a_cluster_succeeds_as_printed() {
         }
     }
 
-    until_true("the new configuration", || {
-        daemon::status()["enforceNamespaces"] == json!(["team-a"])
-    });
     until_true("the debug pod to switch the gate off", || {
         fs::exists("/var/lib/bookend/gate-off").unwrap()
     });

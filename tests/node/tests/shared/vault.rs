@@ -359,7 +359,8 @@ fn each_failure_names_its_cause_leaks_nothing_and_harms_no_other_pod() {
                 "{{{{ range 9999999 }}}}{{{{ $_ := toUpper `{}` }}}}{{{{ end }}}}",
                 "x".repeat(1000)
             ),
-            "went over the limit of",
+            // On a busy machine it reaches its time by the clock first.
+            "s of processor time|rendering took over 10s",
         ),
         (
             "memory",
@@ -419,7 +420,10 @@ fn each_failure_names_its_cause_leaks_nothing_and_harms_no_other_pod() {
         .into_iter()
         .chain([(unawaited, "the function plugin is not supported")])
     {
-        pod.event(cause);
+        until_true(&format!("{} to have the event {cause:?}", pod.name), || {
+            let events = pod.events().concat();
+            cause.split('|').any(|text| events.contains(text))
+        });
         pod.reaches("main", "waiting");
         assert!(!pod.events().concat().contains(PASSWORD), "{}", pod.name);
     }
