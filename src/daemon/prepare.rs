@@ -178,7 +178,8 @@ impl Preparer<'_> {
             let is_from_account = without_account.is_none();
             let plan = match without_account {
                 Some(plan) => plan,
-                None => self.plan_from_account(&*provider, pod).await,
+                // A call to the API server is large, and this future lasts as long as its pod.
+                None => Box::pin(self.plan_from_account(&*provider, pod)).await,
             };
             let plan = Arc::new(match mode {
                 Mode::Observe => as_observed(plan, &*provider, pod),

@@ -113,7 +113,8 @@ impl Tasks {
 
     async fn run_through_panics(self: Arc<Self>, entry: Arc<Entry>) {
         loop {
-            let life = self.clone().live(entry.clone());
+            // Each future around it would otherwise have room for copies of it.
+            let life = Box::pin(self.clone().live(entry.clone()));
             if contain_panic(
                 &entry,
                 self.cancellation.clone().run_until_cancelled_owned(life),

@@ -96,7 +96,7 @@ pub(super) async fn run(
         began: None,
         last_event: Instant::now(),
     };
-    waiter.until_over().await;
+    Box::pin(waiter.until_over()).await;
     std::future::pending().await
 }
 

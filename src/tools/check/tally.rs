@@ -47,7 +47,8 @@ impl Name {
 struct Group {
     pods: usize,
     providers: BTreeSet<String>,
-    findings: BTreeSet<Finding>,
+    /// Most have one or none, for which a set would take many times the room.
+    findings: Vec<Finding>,
     stops: BTreeSet<String>,
     holds: BTreeSet<String>,
     takes_over: BTreeSet<String>,
@@ -84,7 +85,7 @@ impl Tally {
     pub(super) fn add_finding(&mut self, name: Name, finding: Finding) {
         let group = self.groups.entry(name).or_default();
         group.uses_bookend = true;
-        group.findings.insert(finding);
+        group.add_finding(finding);
     }
 
     pub(super) fn add_pod(
@@ -206,7 +207,16 @@ impl Group {
         self.holds
             .extend(explained.start.into_iter().flat_map(|start| start.holds));
         self.uses_bookend |= explained.uses_bookend;
-        self.findings.extend(explained.findings);
+        for finding in explained.findings {
+            self.add_finding(finding);
+        }
+    }
+
+    fn add_finding(&mut self, finding: Finding) {
+        if let Err(place) = self.findings.binary_search(&finding) {
+            self.findings.reserve_exact(1);
+            self.findings.insert(place, finding);
+        }
     }
 
     /// The rest lose their proofs, so that two which read the same become one.
@@ -214,6 +224,7 @@ impl Group {
         let findings = std::mem::take(&mut self.findings).into_iter();
         let open = findings.filter(|finding| !self.proofs.contains(&finding.proof));
         self.findings = open.map(|finding| finding.shown_by(Proof::None)).collect();
+        self.findings.dedup();
     }
 
     fn checked(self, name: Name) -> Checked {

@@ -255,6 +255,8 @@ impl<'a> Explainer<'a> {
                 .map(|object| unread_object(object).shown_by(delivery)),
         );
 
+        findings.list.shrink_to_fit();
+
         Explained {
             kind: workload.kind.clone(),
             namespace: pod.metadata.namespace.clone(),
