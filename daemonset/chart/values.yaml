@@ -123,7 +123,8 @@ log:
   file: false
 
 # The processor request is Bookend's weight on a busy node, where it and the kubelet's exec plugin have deadlines to
-# meet. There are no limits: a throttled daemon would miss containerd's deadline.
+# meet. There are no limits: a throttled daemon would miss containerd's deadline. The memory request covers about 50 pods
+# with secrets; see "Size" in docs/performance.md.
 resources:
   requests:
     cpu: 100m
