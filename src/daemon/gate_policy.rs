@@ -45,16 +45,13 @@ fn follow_off_switch(gate: &GateFolder, pods: &Pods, health: &Health) {
     if !is_known || !files::is_older_than(&gate.daemon_sets_mark(), CHECK_PERIOD) {
         return;
     }
-    let all = pods.all();
-    if !all
-        .iter()
-        .filter_map(|entry| entry.pod())
-        .any(|pod| is_off_switch(&pod))
-    {
-        match gate.remove_daemon_sets_switch() {
-            Ok(()) => tracing::info!("switched the gate on again"),
-            Err(reason) => tracing::warn!(%reason, "cannot switch the gate on again"),
-        }
+    let mut on_node = pods.all().into_iter().filter_map(|entry| entry.pod());
+    if on_node.any(|pod| is_off_switch(&pod)) {
+        return;
+    }
+    match gate.remove_daemon_sets_switch() {
+        Ok(()) => tracing::info!("switched the gate on again"),
+        Err(reason) => tracing::warn!(%reason, "cannot switch the gate on again"),
     }
 }
 

@@ -136,9 +136,8 @@ impl Installation<'_> {
         let port = daemon
             .metrics_port
             .context("it has no metrics port, and you may not use pods/exec")?;
-        let (namespace, pod) = (self.namespace, &daemon.pod);
         self.operator
-            .get_through_proxy(namespace, pod, port, ANONYMOUS_STATUS_PATH)
+            .get_through_proxy(self.namespace, &daemon.pod, port, ANONYMOUS_STATUS_PATH)
             .await
     }
 }

@@ -146,10 +146,8 @@ mod tests {
 
     #[test]
     fn a_daemons_answer_settles_only_what_it_says() {
-        let (kept, held) = (
-            "bookend.dev/keep-sidecars-alive: 'true'",
-            "bookend.dev/wait-for-sidecars: 'true'",
-        );
+        let kept = "bookend.dev/keep-sidecars-alive: 'true'";
+        let held = "bookend.dev/wait-for-sidecars: 'true'";
         for (annotations, more, want) in [
             (kept, "keptAlive: true", Verdict::Works),
             (kept, "keptAlive: false", Verdict::Broken),

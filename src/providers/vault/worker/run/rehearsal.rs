@@ -8,11 +8,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use reqwest::StatusCode;
 use serde_json::json;
 
 use super::files::Files;
-use super::variables::shown;
+use super::variables::{shown, unanswered};
 use super::{SessionRun, token};
 use crate::model::config::Config;
 use crate::model::rehearsal::Rehearsal;
@@ -24,8 +23,7 @@ use crate::providers::vault::setup::{Method, Setup};
 use crate::providers::vault::template::Call;
 use crate::providers::vault::worker::client::Client;
 use crate::providers::vault::worker::connections::PodConnection;
-use crate::providers::vault::worker::failure::denial;
-use crate::providers::vault::worker::requests::{Inbox, Reply, Unanswered};
+use crate::providers::vault::worker::requests::{Inbox, Reply};
 use crate::providers::vault::worker::task::{SessionPlan, SessionTask, Shared};
 use crate::providers::vault::worker::view_files;
 use crate::providers::wall::worker::WorkerTask;
@@ -86,13 +84,10 @@ impl Trial<'_> {
         let session = self.run.session.borrow();
         let held = session.held.iter();
         let answers = held.map(|held| (held.call.clone(), Ok(held.answer.clone())));
-        let unanswered = failures.into_iter().map(|(call, error)| {
-            let why = session.redact(&format!("{error:#}"));
-            let is_missing = denial(&error) == Some(StatusCode::NOT_FOUND);
-            (call, Err(Unanswered { why, is_missing }))
-        });
+        let failures = failures.into_iter();
+        let failures = failures.map(|(call, error)| (call, Err(unanswered(&session, &error))));
         Ok(Reply {
-            answers: answers.chain(unanswered).collect(),
+            answers: answers.chain(failures).collect(),
             token: self.token.clone(),
             target: self.run.spec.target.clone(),
             until: Moment::NEVER,

@@ -66,6 +66,13 @@ pub(super) fn shown(run: &SessionRun<'_>, error: &anyhow::Error) -> String {
     run.session.borrow().redact(&format!("{error:#}"))
 }
 
+pub(super) fn unanswered(session: &Session, error: &anyhow::Error) -> Unanswered {
+    Unanswered {
+        why: session.redact(&format!("{error:#}")),
+        is_missing: denial(error) == Some(StatusCode::NOT_FOUND),
+    }
+}
+
 fn first_end(session: &Session) -> Moment {
     let held = session
         .held
@@ -277,11 +284,9 @@ impl<'a> Replier<'a> {
             if held.is_some_and(|held| need::stands_in(held, &Failure::of(&error), Moment::now())) {
                 continue;
             }
-            let unanswered = Unanswered {
-                why: session.redact(&format!("{error:#}")),
-                is_missing: denial(&error) == Some(StatusCode::NOT_FOUND),
-            };
-            reply.answers.insert(call, Err(unanswered));
+            reply
+                .answers
+                .insert(call, Err(unanswered(&session, &error)));
         }
         for held in &session.held {
             if request.calls.contains(&held.call) && !reply.answers.contains_key(&held.call) {
