@@ -218,7 +218,7 @@ pub(crate) struct PodStatus {
     /// Its sidecars got ready, and its main containers were let run.
     #[serde(default)]
     pub released: bool,
-    /// Whether each of its sidecars has the init, or would have. It is absent until that is known.
+    /// Whether each of its sidecars has the init. It is absent until that is known.
     #[serde(default)]
     pub kept_alive: Option<bool>,
 }

@@ -48,7 +48,7 @@ const QUESTIONS: Rate = Rate {
 #[derive(Default)]
 pub(super) struct InitsStatus {
     pub line: Option<String>,
-    /// Whether each has the init, or would have but for `observe` mode. `None` until that is known.
+    /// Whether each has the init. `None` until that is known.
     pub are_all_kept: Option<bool>,
     pub restarts: BTreeMap<String, u32>,
     /// How each program ended in Bookend's stop.
@@ -418,7 +418,8 @@ impl Inits<'_> {
         let kept = Vec::from_iter(self.sidecars.values().filter_map(Sidecar::is_kept));
         self.entry.state.send_if_modified(|state| {
             state.inits.are_all_kept = match &state.keep {
-                KeepState::Observed(_) => Some(true),
+                // Whether the pod's runtime can run the init is not tried in `observe` mode.
+                KeepState::Observed(_) => None,
                 KeepState::Off => line.as_ref().map(|_| false),
                 _ if kept.contains(&false) => Some(false),
                 _ => (!kept.is_empty() && kept.len() == self.sidecars.len()).then_some(true),

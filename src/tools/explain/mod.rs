@@ -383,7 +383,8 @@ fn needs_ready_sidecars() -> Finding {
 
 fn needs_newer_containerd() -> Finding {
     let detail = "whether its node can keep its sidecars alive, which needs containerd 2.2";
-    let how = "`bookend check` and `bookend why` ask the daemon of one of its pods";
+    let how =
+        "under `enforce`, `bookend check` and `bookend why` ask the daemon of one of its pods";
     Finding::unknown("sidecars that are to be kept alive", detail, how).shown_by(Proof::Init)
 }
 
