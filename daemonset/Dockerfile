@@ -1,6 +1,7 @@
 # From the repository's root:
 #   docker buildx build --platform linux/amd64,linux/arm64 -f daemonset/Dockerfile -t NAME .
-# `cargo xtask image` makes the same image for this machine's architecture, with no Docker.
+# `cargo xtask release` builds it with buildah. `cargo xtask image` makes the same image for this machine's
+# architecture, with no container engine.
 
 FROM --platform=$BUILDPLATFORM rust:1.95-bookworm AS build
 ARG TARGETARCH

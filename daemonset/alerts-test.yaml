@@ -25,15 +25,31 @@ tests:
       - eval_time: 40m
         expr: count(count by (alertname) (ALERTS{alertstate="firing"}))
         exp_samples: [{labels: "{}", value: 15}]
-  # Two daemons go down after 5 minutes, and only one of their nodes has a gate.
+  # Two daemons go down after 5 minutes, and only one of their nodes has a gate. A third node is shut down.
   - interval: 30s
     input_series:
       - {series: 'up{instance="gated"}', values: 1x9 0x10}
-      - {series: 'bookend_gate_running{instance="gated"}', values: 1x9 stale}
+      - {series: 'bookend_gate_enforcing{instance="gated"}', values: 1x9 stale}
       - {series: 'up{instance="open"}', values: 1x9 0x10}
-      - {series: 'bookend_gate_running{instance="open"}', values: 0x9 stale}
+      - {series: 'bookend_gate_enforcing{instance="open"}', values: 0x9 stale}
+      - {series: 'up{instance="gone",node="gone"}', values: 1x9 0x10}
+      - {series: 'bookend_gate_enforcing{instance="gone",node="gone"}', values: 1x9 stale}
+      - {series: 'up{job="kubelet",node="gone"}', values: 1x9 0 stale}
     promql_expr_test:
       - {eval_time: 4m, expr: 'count(ALERTS)', exp_samples: []}
       - eval_time: 7m
         expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         exp_samples: [{labels: '{alertname="BookendGateBlocking",instance="gated"}', value: 1}]
+  # One node after another joins, and then one daemon never starts.
+  - interval: 1m
+    input_series:
+      - {series: 'kube_pod_info{namespace="b",pod="one",created_by_kind="DaemonSet",created_by_name="bookend"}', values: 1x30}
+      - {series: 'kube_pod_info{namespace="b",pod="two",created_by_kind="DaemonSet",created_by_name="bookend"}', values: 1x30}
+      - {series: 'kube_pod_status_ready{namespace="b",pod="one",condition="true"}', values: 0x7 1x22}
+      - {series: 'kube_pod_status_ready{namespace="b",pod="two",condition="true"}', values: _x6 0x24}
+      - {series: 'kube_pod_status_ready{namespace="b",pod="other",condition="true"}', values: 0x30}
+    promql_expr_test:
+      - {eval_time: 14m, expr: 'count(ALERTS{alertstate="firing"})', exp_samples: []}
+      - eval_time: 20m
+        expr: count by (alertname, pod) (ALERTS{alertstate="firing"})
+        exp_samples: [{labels: '{alertname="BookendNotReady",pod="two"}', value: 1}]

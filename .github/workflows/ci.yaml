@@ -12,17 +12,17 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 180
     # The test node needs root and Debian's packages. Its overlay mounts cannot sit on the container's own overlay.
     container:
       image: rust:1.95-bookworm
       options: --privileged --cgroupns=host
       volumes: ["/sys/fs/cgroup:/sys/fs/cgroup"]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           fetch-depth: 0 # one test builds the released commit
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: mamba-org/setup-micromamba@v3
         with:
           init-shell: none
       - run: |
@@ -43,8 +43,8 @@ jobs:
       options: --privileged --cgroupns=host
       volumes: ["/sys/fs/cgroup:/sys/fs/cgroup"]
     steps:
-      - uses: actions/checkout@v4
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: actions/checkout@v6
+      - uses: mamba-org/setup-micromamba@v3
         with:
           init-shell: none
       - run: cargo xtask vm-test --variant ${{ matrix.variant }}
@@ -54,16 +54,14 @@ jobs:
     runs-on: ubuntu-24.04-arm
     container: rust:1.95-bookworm
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: cargo test --locked
 
-  # The kubectl plugin. On macOS and Windows it has only the commands that ask a cluster or read files.
+  # The kubectl plugin for macOS and Windows, where it has only the commands that ask a cluster or read files.
   plugin:
     strategy:
       matrix:
         include:
-          - {runner: ubuntu-24.04, platform: linux-amd64, flags: -C target-feature=+crt-static}
-          - {runner: ubuntu-24.04-arm, platform: linux-arm64, flags: -C target-feature=+crt-static}
           - {runner: macos-15-intel, platform: darwin-amd64}
           - {runner: macos-15, platform: darwin-arm64}
           - {runner: windows-2025, platform: windows-amd64, ending: .exe}
@@ -72,81 +70,86 @@ jobs:
       run:
         shell: bash
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
       - run: |
           rustup toolchain install 1.95 --profile minimal
-          cargo +1.95 rustc --locked --release --bin bookend -- ${{ matrix.flags }}
+          cargo +1.95 build --locked --release --bin bookend
           cp target/release/bookend${{ matrix.ending }} kubectl-bookend${{ matrix.ending }}
           ./kubectl-bookend explain -f tests/samples/job.yaml
           tar -czf bookend-${{ matrix.platform }}.tar.gz kubectl-bookend${{ matrix.ending }} LICENSE
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with:
           name: plugin-${{ matrix.platform }}
           path: bookend-*.tar.gz
 
-  release:
+  # On every push, so that a tag is not the first to build the Dockerfile.
+  dist:
+    needs: plugin
+    runs-on: ubuntu-24.04
+    timeout-minutes: 90
+    container:
+      image: rust:1.95-bookworm
+      options: --privileged
+    defaults:
+      run:
+        shell: bash
+    env:
+      # The repository's variable REGISTRY names an OCI registry that takes the workflow's token.
+      REGISTRY: ${{ vars.REGISTRY }}
+    steps:
+      - uses: actions/checkout@v6
+      - uses: mamba-org/setup-micromamba@v3
+        with:
+          init-shell: none
+      - uses: actions/download-artifact@v8
+        with:
+          pattern: plugin-*
+          merge-multiple: true
+          path: target/others
+      - run: |
+          tag=()
+          if [ "$GITHUB_REF_TYPE" = tag ]; then tag=(--tag "$GITHUB_REF_NAME"); fi
+          cargo xtask release "${tag[@]}" --image "${REGISTRY:-localhost}/${GITHUB_REPOSITORY,,}" \
+            --others target/others --homepage "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
+      - uses: actions/upload-artifact@v7
+        with:
+          name: dist
+          path: target/dist
+
+  publish:
     if: startsWith(github.ref, 'refs/tags/v')
-    needs: [test, guest, arm64, plugin]
+    needs: [test, guest, arm64, dist]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
       packages: write
       id-token: write
     env:
-      # The repository's variable REGISTRY names an OCI registry that takes the workflow's token.
       REGISTRY: ${{ vars.REGISTRY }}
     steps:
-      - uses: actions/checkout@v4
-      - name: Name the release
-        run: |
-          version="${GITHUB_REF_NAME#v}"
-          grep -qx "appVersion: $version" daemonset/chart/Chart.yaml
-          grep -qx "version = \"$version\"" Cargo.toml
-          echo "VERSION=$version" >>"$GITHUB_ENV"
-          echo "IMAGE=${REGISTRY:?set the variable REGISTRY}/${GITHUB_REPOSITORY,,}" >>"$GITHUB_ENV"
-      - uses: docker/setup-buildx-action@v3
-      - uses: docker/login-action@v3
+      - uses: actions/checkout@v6
+      - uses: actions/download-artifact@v8
         with:
-          registry: ${{ vars.REGISTRY }}
-          username: ${{ github.actor }}
-          password: ${{ github.token }}
-      - uses: docker/build-push-action@v6
-        id: image
-        with:
-          context: .
-          file: daemonset/Dockerfile
-          platforms: linux/amd64,linux/arm64
-          tags: ${{ env.IMAGE }}:${{ env.VERSION }}
-          push: true
+          name: dist
+          path: dist
       # From the lock file, since a static program does not show what is in it.
       - uses: anchore/sbom-action@v0
         with:
           file: Cargo.lock
-          output-file: bookend.spdx.json
+          output-file: dist/bookend.spdx.json
           upload-release-assets: false
-      - uses: actions/download-artifact@v4
-        with:
-          pattern: plugin-*
-          merge-multiple: true
-      - name: Fill in the krew manifest
-        run: |
-          export REPOSITORY="$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
-          for archive in bookend-*-*.tar.gz; do
-            platform="$(basename "${archive#bookend-}" .tar.gz)"
-            export "SHA256_${platform/-/_}=$(sha256sum "$archive" | cut -d ' ' -f 1)"
-          done
-          envsubst <krew/bookend.yaml >bookend.yaml
       - uses: sigstore/cosign-installer@v3
-      - uses: azure/setup-helm@v4
       - name: Sign and publish
+        working-directory: dist
         env:
-          DIGEST: ${{ steps.image.outputs.digest }}
           GH_TOKEN: ${{ github.token }}
         run: |
-          cosign sign --yes "$IMAGE@$DIGEST"
-          cosign attest --yes --type spdxjson --predicate bookend.spdx.json "$IMAGE@$DIGEST"
-          sed -i "s|repository: bookend|repository: $IMAGE|" daemonset/chart/values.yaml
-          helm package daemonset/chart --version "$VERSION"
-          helm push "bookend-$VERSION.tgz" "oci://$IMAGE/charts"
-          gh release create "$GITHUB_REF_NAME" --generate-notes bookend.spdx.json "bookend-$VERSION.tgz" \
-            bookend-*-*.tar.gz bookend.yaml
+          sha256sum --check SHA256SUMS
+          version="${GITHUB_REF_NAME#v}"
+          image="${REGISTRY:?set the variable REGISTRY}/${GITHUB_REPOSITORY,,}"
+          docker login "$REGISTRY" --username "$GITHUB_ACTOR" --password-stdin <<<"$GH_TOKEN"
+          skopeo copy --all --digestfile ../digest oci-archive:bookend-images.tar "docker://$image:$version"
+          cosign sign --yes "$image@$(cat ../digest)"
+          cosign attest --yes --type spdxjson --predicate bookend.spdx.json "$image@$(cat ../digest)"
+          helm push "bookend-$version.tgz" "oci://$image/charts"
+          gh release create "$GITHUB_REF_NAME" --generate-notes ./*

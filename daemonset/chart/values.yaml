@@ -85,10 +85,18 @@ nodeSetup:
   restartCommand: systemctl restart containerd
   # Each node waits a random time of up to this before it restarts containerd. A new node does not wait.
   spread: 2m
-  # How long `helm uninstall` gives every node to switch its gate off.
-  uninstallWait: 30s
+  # How long `helm uninstall` waits for every node to switch its gate off, before it fails and names those that have not.
+  uninstallWait: 2m
   # `helm uninstall` also undoes node-setup, which restarts containerd, and removes Bookend's files from every node.
   purgeOnUninstall: false
+
+# Keeps pods off a new node until its daemon is ready; see docs/new-nodes.md. Install node-readiness-controller first.
+newNodes:
+  readinessRule: false
+  # That project's node-readiness-reporter.
+  reporterImage: ""
+  # Each check reads the node from the API server.
+  checkInterval: 10s
 
 rbac:
   create: true

@@ -12,6 +12,7 @@ mod log;
 mod node;
 #[cfg(node)]
 mod run;
+mod self_test;
 #[cfg(node)]
 mod setup;
 mod status;
@@ -46,6 +47,8 @@ enum Command {
     Status(status::Arguments),
     /// Check that this node, or every node, is fit to run Bookend, and say what to fix. Changes nothing
     Doctor(Box<doctor::Arguments>),
+    /// Run a few pods on each kind of node, in the namespace bookend-self-test, and say what worked
+    SelfTest(self_test::Arguments),
     /// Print a shell's completions for this program
     Completions { shell: clap_complete::Shell },
     #[cfg(node)]
@@ -110,6 +113,7 @@ fn run_command() -> Result<bool> {
         Command::Explain(arguments) => explain::run(&arguments),
         Command::Status(arguments) => block_on(status::run(arguments)),
         Command::Doctor(arguments) => block_on(doctor::run(&arguments)),
+        Command::SelfTest(arguments) => block_on(self_test::run(arguments)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "bookend", &mut script);

@@ -10,6 +10,7 @@ use super::{helper, run, setup, worker};
 use crate::clients::cluster::{Cluster, Location};
 use crate::model::text;
 use crate::providers::{vault, wall};
+use crate::tools::{rollout, self_test};
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -22,7 +23,12 @@ pub(super) enum Command {
     Sleep {
         #[arg(value_parser = text::duration)]
         times: Vec<Duration>,
+        /// End when this DaemonSet is Ready on every node, and fail if it is not by then. An older image ignores the variable
+        #[arg(long, env = "BOOKEND_UNTIL_READY")]
+        until_ready: Option<String>,
     },
+    #[command(name = self_test::POD_SUBCOMMAND, hide = true, subcommand)]
+    SelfTestPod(self_test::parts::Part),
     #[command(name = vault::renderer::SUBCOMMAND, hide = true)]
     Render,
     #[command(name = wall::root::SUBCOMMAND, hide = true)]
@@ -37,12 +43,21 @@ impl Command {
             Self::Run(arguments) => run::run(*arguments)?,
             Self::NodeSetup(arguments) => setup::run(*arguments)?,
             Self::Helper(command) => return command.run(),
-            Self::Sleep { times } => std::thread::sleep(times.iter().sum()),
+            Self::Sleep { times, until_ready } => return sleep(times.iter().sum(), until_ready),
+            Self::SelfTestPod(part) => part.play()?,
             Self::Worker => worker::run()?,
             Self::Render => std::process::exit(vault::renderer::child()?),
         }
         Ok(true)
     }
+}
+
+fn sleep(time: Duration, until_ready: Option<String>) -> Result<bool> {
+    let Some(daemon_set) = until_ready else {
+        std::thread::sleep(time);
+        return Ok(true);
+    };
+    super::block_on(async { Ok(rollout::wait(&daemon_set, time).await) })
 }
 
 /// Those of AKS and Amazon Linux, of kubeadm, and of Bottlerocket.

@@ -9,8 +9,8 @@ use super::node::{Sockets, StateDir};
 use crate::host;
 use crate::host::gate_folder::GateFolder;
 use crate::host::helper::Helper;
-use crate::model::text;
-use crate::tools::setup::{Gate, Setup, install_unattended, user_data};
+use crate::model::{config, text};
+use crate::tools::setup::{Gate, Setup, install_unattended, user_data, user_data_with_policy};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -35,6 +35,9 @@ pub(super) struct Arguments {
     /// Bookend's image, which that script takes the program from [default: the script's $BOOKEND_IMAGE]
     #[arg(long, env = "BOOKEND_IMAGE")]
     image: Option<String>,
+    /// Bookend's configuration, by which that script's gate goes until the daemon has started [default: labels and annotations alone]
+    #[arg(long, value_name = "FILE", requires_all = ["print", "gate"])]
+    config: Option<PathBuf>,
     /// Put containerd's configuration back, and remove the gate
     #[arg(long)]
     undo: bool,
@@ -106,7 +109,12 @@ pub(super) fn run(arguments: Arguments) -> Result<()> {
         ]);
         flags.extend(arguments.gate.then(|| "--gate".into()));
         flags.extend(arguments.require_gate.then(|| "--require-gate".into()));
-        print!("{}", user_data(arguments.image.as_deref(), &flags));
+        let image = arguments.image.as_deref();
+        let script = match arguments.config.as_deref() {
+            Some(file) => user_data_with_policy(image, &flags, &config::load(Some(file))?)?,
+            None => user_data(image, &flags),
+        };
+        print!("{script}");
         return Ok(());
     }
     ensure!(

@@ -1,4 +1,5 @@
-//! The API server, as the person who runs a command. It only reads, and runs Bookend's own commands in its pods.
+//! The API server, as the person who runs a command. It reads, and runs Bookend's own commands in its pods. Only
+//! `self-test` creates and deletes objects.
 
 use std::path::PathBuf;
 use std::pin::pin;
@@ -11,7 +12,7 @@ use k8s_openapi::api::core::v1;
 use kube::api::{Api, AttachParams, ListParams, LogParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use tokio::io::AsyncReadExt;
 
 use super::api::{self, Refusal, is_forbidden, parse, path, refused_with};
@@ -147,9 +148,24 @@ impl Operator {
             .map_err(first_line)
             .context("no cluster: cannot read a kubeconfig (set KUBECONFIG or --kubeconfig)")?;
         let config = kube::Config::from_custom_kubeconfig(file, &login.choice).await;
-        let mut config = config
+        let config = config
             .map_err(first_line)
             .context("no cluster: the kubeconfig names none (see --context)")?;
+        Self::with(config, login)
+    }
+
+    /// As the ServiceAccount of the pod that this runs in.
+    #[cfg(node)]
+    pub(crate) fn in_pod(timeout: Duration) -> Result<Self> {
+        let config = kube::Config::incluster().context("this pod has no ServiceAccount token")?;
+        let login = Login {
+            timeout,
+            ..Login::default()
+        };
+        Self::with(config, login)
+    }
+
+    fn with(mut config: kube::Config, login: Login) -> Result<Self> {
         config
             .headers
             .push((USER_AGENT, HeaderValue::from_static(super::USER_AGENT)));
@@ -205,6 +221,23 @@ impl Operator {
             Err(error) if is_forbidden(&error) => Ok(None),
             answer => answer,
         }
+    }
+
+    /// Gives the object as the API server has stored it.
+    pub(crate) async fn create<T: DeserializeOwned>(
+        &self,
+        collection: Collection<'_>,
+        object: &serde_json::Value,
+    ) -> Result<T> {
+        let request = kube::core::Request::new(collection.path());
+        let body = serde_json::to_vec(object)?;
+        self.call(request.create(&Default::default(), body)?).await
+    }
+
+    pub(crate) async fn delete(&self, collection: Collection<'_>, name: &str) -> Result<()> {
+        let request = kube::core::Request::new(collection.path());
+        let request = request.delete(name, &Default::default())?;
+        self.call::<IgnoredAny>(request).await.map(drop)
     }
 
     async fn call<T: DeserializeOwned>(&self, request: hyper::Request<Vec<u8>>) -> Result<T> {

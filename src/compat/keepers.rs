@@ -66,7 +66,7 @@ pub async fn keep_endpoint(
     networks: watch::Receiver<Option<Network>>,
 ) -> Infallible {
     let worker = Worker::new(IN_PROCESS, entra.config.clone(), None);
-    azure::root::keep_endpoint(task, spec, token_file, &worker, &networks).await
+    azure::root::keep_endpoint(task, spec, token_file, &worker, &networks, None).await
 }
 
 pub struct Vault {

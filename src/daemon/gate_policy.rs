@@ -11,11 +11,9 @@ use crate::admission::policy::{Daemon, Policy};
 use crate::host;
 use crate::host::files;
 use crate::host::gate_folder::{FOLDER, GateFolder};
-use crate::model::pod::Pod;
+use crate::model::off_switch;
 use crate::model::status::GateState;
 
-/// The name in `daemonset/manifests/gate-off.yaml`.
-const OFF_SWITCH_POD: &str = "bookend-all-gates-off";
 const CHECK_PERIOD: Duration = Duration::from_secs(5);
 /// A daemon that runs this long after an uninstall switched the gate off belongs to a new install.
 const UNINSTALL_IS_OVER: Duration = Duration::from_secs(900);
@@ -34,11 +32,6 @@ fn readmit_gate(gate: &GateFolder, health: &Health) {
     }
 }
 
-/// A pod in the host's network is the operator's, so no tenant can keep the gate off.
-fn is_off_switch(pod: &Pod) -> bool {
-    pod.label("app.kubernetes.io/name") == Some(OFF_SWITCH_POD) && pod.spec.host_network
-}
-
 /// Switches the gate on again, once the DaemonSet that has switched it off is gone.
 fn follow_off_switch(gate: &GateFolder, pods: &Pods, health: &Health) {
     let is_known = pods.is_listed() && health.api_server().is_ok();
@@ -46,7 +39,7 @@ fn follow_off_switch(gate: &GateFolder, pods: &Pods, health: &Health) {
         return;
     }
     let mut on_node = pods.all().into_iter().filter_map(|entry| entry.pod());
-    if on_node.any(|pod| is_off_switch(&pod)) {
+    if on_node.any(|pod| off_switch::is_its_pod(&pod)) {
         return;
     }
     match gate.remove_daemon_sets_switch() {

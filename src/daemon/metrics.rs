@@ -280,6 +280,11 @@ fn register_node_gauges(registry: &mut Registry, status: &Status) {
             status.gate == GateState::Running,
         ),
         (
+            "gate_enforcing",
+            "Whether the gate would refuse pods if the daemon were away",
+            status.gate == GateState::Running && status.enforces(),
+        ),
+        (
             "gate_supervised",
             "Whether a supervisor stands by to replace the gate",
             status.gate_supervised == Some(true),

@@ -59,6 +59,7 @@ impl Reporter {
             nri: link(nri),
             api_server: link(self.health.api_server()),
             gate: gate.state(),
+            gate_version: gate.running_version(),
             gate_aside: gate.aside(),
             next_registration,
             max_container_size: config.nri.max_container_size,

@@ -81,7 +81,7 @@ pub(super) fn record(verdict: &Verdict<'_>, sandbox: &Sandbox, container: &str, 
             .iter()
             .map(|skipped| format!("{}: {}", skipped.provider, skipped.reason));
         let reason = reasons.collect::<Vec<_>>().join("; ");
-        tracing::info!(pod, container, reason, "nothing to inject");
+        tracing::debug!(pod, container, reason, "nothing to inject");
     }
 }
 

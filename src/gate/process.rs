@@ -8,7 +8,7 @@
 //! that could fail, or wait without a limit.
 
 use std::convert::Infallible;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
@@ -30,7 +30,7 @@ use super::plugin::Gate;
 use super::settings::{Cache, Presence, STACK_BYTES, in_background, within};
 use crate::clients::{self, nri};
 use crate::host;
-use crate::host::gate_folder::{FILE_NAME, FOLDER, GateFolder};
+use crate::host::gate_folder::{FILE_NAME, GateFolder};
 use crate::host::pidfd::{PidFd, end_of};
 use crate::model::status::QUIET_MOMENT_PATH;
 use crate::model::time::Backoff;
@@ -52,14 +52,10 @@ pub(super) fn run_launched(socket: std::os::unix::net::UnixStream) -> Result<()>
     let containerd = nix::unistd::getppid().as_raw();
     let files = GateFolder::on_node();
     let (locks_made, made) = tokio::sync::oneshot::channel();
-    let locks = [files.presence(), files.supervisor_lock()];
+    let folder = files.clone();
     in_background(move || {
         // Without them, `status` only thinks that there is no gate.
-        let _ = fs::create_dir_all(FOLDER).and_then(|()| {
-            locks
-                .iter()
-                .try_for_each(|path| File::create(path).map(drop))
-        });
+        let _ = folder.make_locks();
         let _ = locks_made.send(());
     });
     block_on(async {

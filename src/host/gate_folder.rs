@@ -79,6 +79,28 @@ impl GateFolder {
         self.0.join("gate-supervisor.lock")
     }
 
+    /// For a gate that containerd has just started. Its successors are the same program.
+    pub(crate) fn make_locks(&self) -> io::Result<()> {
+        fs::create_dir_all(&self.0)?;
+        File::create(self.supervisor_lock())?;
+        fs::write(self.presence(), env!("CARGO_PKG_VERSION"))
+    }
+
+    /// Of the gate that is running. One of version 0.1.0 leaves its lock empty.
+    pub(crate) fn running_version(&self) -> Option<String> {
+        let version = fs::read_to_string(self.presence()).ok()?;
+        (self.is_running() && !version.is_empty()).then_some(version)
+    }
+
+    /// The node's user data makes it, once it has installed the gate with a policy.
+    pub(crate) fn user_datas_mark(&self) -> PathBuf {
+        self.0.join("gate-from-user-data")
+    }
+
+    pub(crate) fn policy_file(&self) -> PathBuf {
+        self.0.join("policy.json")
+    }
+
     /// It holds the path of containerd's NRI socket, which a supervisor dials.
     pub(crate) fn socket_record(&self) -> PathBuf {
         self.0.join("gate-socket")
@@ -133,14 +155,14 @@ impl GateFolder {
 
     /// `None` if there is no policy, or it cannot be read.
     pub(crate) fn read_policy<T: DeserializeOwned>(&self) -> Option<T> {
-        let json = fs::read(self.0.join("policy.json")).ok()?;
+        let json = fs::read(self.policy_file()).ok()?;
         serde_json::from_slice(&json).ok()
     }
 
     pub(crate) fn write_policy(&self, policy: &impl Serialize) -> io::Result<()> {
         fs::create_dir_all(&self.0)?;
         files::replace_durably(
-            &self.0.join("policy.json"),
+            &self.policy_file(),
             &self.0.join(".policy"),
             &serde_json::to_vec(policy)?,
             0o600,

@@ -4,6 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// The check that only a node passes whose user data has installed the gate.
+pub(crate) const USER_DATA: &str = "user data";
+
 #[derive(Debug, Deserialize, PartialEq, Serialize)]
 pub(crate) struct CheckResult {
     pub check: String,

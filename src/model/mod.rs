@@ -8,6 +8,7 @@ pub(crate) mod config;
 pub(crate) mod limits;
 pub(crate) mod nodes;
 pub(crate) mod object;
+pub(crate) mod off_switch;
 pub(crate) mod pod;
 pub(crate) mod pod_log;
 pub(crate) mod quantity;

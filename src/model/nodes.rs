@@ -1,4 +1,4 @@
-//! The kinds of node that Bookend does not run on, by their labels.
+//! Kinds of node: those that Bookend does not run on, by their labels, and the versions of their runtimes.
 
 use super::pod::Pairs;
 
@@ -32,4 +32,14 @@ fn kind_among(kinds: &[(&str, &str, &'static str)], labels: &Pairs) -> Option<&'
         .iter()
         .find(|(key, value, _)| labels.get(*key).is_some_and(|found| found == value));
     found.map(|(.., kind)| *kind)
+}
+
+/// The major, minor and patch numbers of a runtime's version, as far as they can be read.
+pub fn version_numbers(version: &str) -> Vec<u32> {
+    version
+        .trim_start_matches('v')
+        .split(|c: char| !c.is_ascii_digit())
+        .take(3)
+        .map_while(|n| n.parse().ok())
+        .collect()
 }

@@ -58,6 +58,9 @@ pub(crate) struct Status {
     /// Of the configuration file that is in force.
     #[serde(default)]
     pub config_digest: Option<String>,
+    /// Of the gate that is running, which changes only when containerd restarts. Version 0.1.0 does not tell.
+    #[serde(default)]
+    pub gate_version: Option<String>,
 }
 
 /// The unprivileged process that speaks to secret stores and serves pods.
@@ -152,6 +155,11 @@ impl Status {
     pub(crate) fn enforces(&self) -> bool {
         self.mode == Mode::Enforce
             || (self.mode == Mode::Observe && !self.enforce_namespaces.is_empty())
+    }
+
+    pub(crate) fn running_gates_version(&self) -> Option<&str> {
+        let unknown = (self.gate == GateState::Running).then_some("unknown");
+        self.gate_version.as_deref().or(unknown)
     }
 
     pub(crate) fn worker_problem(&self) -> Option<&str> {
@@ -258,6 +266,9 @@ impl fmt::Display for Status {
         writeln!(f, "NRI:        {}", self.nri.detail)?;
         writeln!(f, "API server: {}", self.api_server.detail)?;
         writeln!(f, "Gate:       {}", lower_case(self.gate))?;
+        if let Some(version) = self.running_gates_version() {
+            writeln!(f, "            version {version}")?;
+        }
         if let Some(worker) = &self.worker {
             writeln!(f, "Worker:     {worker}")?;
         }

@@ -114,6 +114,11 @@ pub(crate) trait Explainer {
     /// The labels and annotations that it reads, so that `explain` can point out a misspelt one.
     fn keys(&self) -> Keys;
 
+    /// The pods by which `self-test` tries it. One that needs an account or a server of the user's has none.
+    fn samples(&self) -> Vec<Sample> {
+        Vec::new()
+    }
+
     /// What a grant holds besides its variables, its mounts and its token.
     fn describe(&self, _grant: &Grant) -> Description {
         Description::default()
@@ -315,4 +320,17 @@ impl dyn Provider + '_ {
             Err(why) => Plan::Refuse(why),
         }
     }
+}
+
+/// What a pod needs to get a provider's token, besides the label `bookend.dev/identity`.
+#[derive(Clone, Default)]
+pub(crate) struct Sample {
+    pub title: &'static str,
+    pub labels: pod::Pairs,
+    pub annotations: pod::Pairs,
+    pub account_annotations: pod::Pairs,
+    /// It has to name a file with the token.
+    pub token_variable: &'static str,
+    /// An operator who does not want this feature leaves the daemon without it.
+    pub capability: Option<&'static str>,
 }

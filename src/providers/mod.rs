@@ -37,7 +37,7 @@ use std::borrow::Cow;
 
 pub(crate) use self::interface::{
     Change, Check, Description, Explainer, Keeper, Keys, Planner, Prerequisites, Provider, Review,
-    Scope, Selector,
+    Sample, Scope, Selector,
 };
 #[cfg(node)]
 pub(crate) use self::services::Services;

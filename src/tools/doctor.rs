@@ -15,6 +15,7 @@ use crate::clients::daemon;
 use crate::clients::nri::NRI_REMEDY;
 use crate::host::gate_folder::GateFolder;
 use crate::host::{config_file, store};
+use crate::model::checkup;
 use crate::model::config::{self, Config, ExitCode};
 use crate::model::pod::{Pod, ServiceAccount};
 use crate::model::status::{GateState, STATUS_SOCKET};
@@ -93,6 +94,10 @@ pub(crate) async fn examine(
         );
     }
     report("gate", gate());
+    if GateFolder::on_node().user_datas_mark().exists() {
+        let found = "it has installed the gate, with a policy";
+        report(checkup::USER_DATA, Ok(found.into()));
+    }
     if let Some(failure) = GateFolder::on_node().setup_failure() {
         report("node-setup", Err(anyhow::Error::msg(failure.reason)));
     }

@@ -30,6 +30,8 @@ pub(crate) struct Daemon {
     pub node: String,
     /// Why it cannot be asked, if it cannot.
     pub absence: Option<String>,
+    pub image: String,
+    pub capabilities: Vec<String>,
     metrics_port: Option<u16>,
 }
 
@@ -54,7 +56,11 @@ impl Daemon {
             .flat_map(|container| &container.args);
         let address = arguments.find_map(|argument| argument.strip_prefix("--metrics-address="));
         let address = address.and_then(|address| address.parse::<SocketAddr>().ok());
+        let container = pod.container(NAME).cloned().unwrap_or_default();
+        let capabilities = container.security_context.capabilities.unwrap_or_default();
         Self {
+            image: container.image,
+            capabilities: capabilities.add,
             metrics_port: address.map(|address| address.port()),
             pod: pod.metadata.name,
             node: pod.spec.node_name,

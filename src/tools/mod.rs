@@ -1,6 +1,7 @@
 //! The commands that run once and end.
 //!
-//! `explain` reads files. `check`, `why` and `fleet` ask a cluster, from anywhere. `doctor` and `setup` run on a node.
+//! `explain` reads files. `check`, `why`, `fleet` and `self_test` ask a cluster, from anywhere. `doctor`, `setup` and
+//! `rollout` run on a node.
 
 pub(crate) mod check;
 #[cfg(node)]
@@ -8,6 +9,9 @@ pub(crate) mod doctor;
 pub(crate) mod explain;
 pub(crate) mod fleet;
 pub(crate) mod installation;
+#[cfg(node)]
+pub(crate) mod rollout;
+pub(crate) mod self_test;
 #[cfg(node)]
 pub(crate) mod setup;
 mod survey;

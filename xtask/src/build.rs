@@ -8,7 +8,7 @@ use serde_json::Value;
 use testkit::{command, image, root};
 
 /// As it is pulled, which is compressed.
-const MOST_IMAGE_BYTES: u64 = 10_000_000;
+const MOST_IMAGE_BYTES: u64 = 11_000_000;
 /// The releases whose stored state and public interface every later one has to keep.
 const FIRST_RELEASE: &str = "adc03f2";
 const LAST_RELEASE: &str = "ac85836";
@@ -199,10 +199,12 @@ pub fn other_builds() -> Result<PathBuf> {
     Ok(folder)
 }
 
-/// The suite `keep-alive` rolls back to it.
+/// The suites `keep-alive` and `fleet` roll back to it. Its chart is beside it.
 pub fn last_release() -> Result<PathBuf> {
     let folder = target().join("releases").join(LAST_RELEASE);
     install_release(LAST_RELEASE, &folder)?;
+    let unpack = format!(r#"git archive {LAST_RELEASE} daemonset/chart | tar -x -C "$0""#);
+    testkit::run(command("sh -c", &[&unpack, &folder]).current_dir(root()))?;
     Ok(folder)
 }
 

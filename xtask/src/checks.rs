@@ -9,6 +9,7 @@ use testkit::{root, run, tools};
 
 use crate::build::{Programs, cargo, cargo_with_clippy, linted_programs, shown};
 use crate::phases::timed;
+use crate::release;
 
 const PRESETS: [&str; 3] = ["aks", "eks", "kubeadm"];
 
@@ -37,6 +38,7 @@ pub fn all() -> Result<Programs> {
     timed("the chart", || {
         manifests(false)?;
         chart_rights()?;
+        release::check_versions(None)?;
         runbook()
     })?;
     let unit_tests = cargo_with_clippy("test --locked --workspace --exclude node-tests");
@@ -249,6 +251,11 @@ fn chart_rights() -> Result<()> {
             "image: \"bookend:t\"",
         ),
         (
+            "--kube-version 1.34.0 --set newNodes.readinessRule=true,newNodes.reporterImage=r,metrics.port=7",
+            "http://127.0.0.1:7/readyz",
+            "continuous",
+        ),
+        (
             "--kube-version 1.34.0 --set nodeSetup.enabled=true,containerd.program=/opt/containerd",
             "--containerd=/opt/containerd",
             "--containerd-config",
@@ -277,10 +284,5 @@ fn chart_rights() -> Result<()> {
             "the schema lets the namespaces {list} through"
         );
     }
-    let chart = fs::read_to_string(root().join("daemonset/chart/Chart.yaml"))?;
-    ensure!(
-        chart.contains(concat!("appVersion: ", env!("CARGO_PKG_VERSION"))),
-        "the chart's appVersion is not the crate's version"
-    );
     Ok(())
 }

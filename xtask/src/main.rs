@@ -5,7 +5,9 @@ mod bench;
 mod build;
 mod checks;
 mod demo;
+mod neighbours;
 mod phases;
+mod release;
 mod simulate;
 mod soak;
 mod suites;
@@ -42,6 +44,8 @@ enum Task {
         #[arg(long, default_value = "target/bookend-image.tar")]
         output: PathBuf,
     },
+    /// Build all that a release has, into target/dist
+    Release(release::Arguments),
     /// Render daemonset/manifests from the chart
     Manifests,
     #[command(hide = true)]
@@ -79,6 +83,7 @@ fn run(task: Task) -> Result<()> {
         Task::Soak(arguments) => suites::on_node("soak", true, || soak::run(&arguments)),
         Task::Bench(arguments) => suites::on_node("bench", true, || bench::run(&arguments)),
         Task::Image { name, output } => build::image(&name, &output),
+        Task::Release(arguments) => release::run(&arguments),
         Task::Manifests => checks::manifests(true),
         Task::NodeWarden { folder } => testkit::node::warden(&folder),
         Task::NodeInit { folder } => testkit::node::init::run(&folder),

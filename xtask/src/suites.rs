@@ -23,7 +23,7 @@ const SUITES_AT_ONCE: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Choice {
-    /// Only these of: advice, alone, faults, services, other-builds, keep-alive, churn, soak, shared, shared-by-chart, install, manual, gate-gap
+    /// Only these of: advice, alone, faults, services, other-builds, keep-alive, churn, soak, shared, shared-by-chart, install, manual, gate-gap, fleet, joins, alerts
     #[arg(long, value_delimiter = ',')]
     suite: Vec<String>,
     /// Only these of: 1.7, 2, or a folder [default: $BOOKEND_CONTAINERD, or else 1.7 and 2]
@@ -208,7 +208,7 @@ impl<'a> Runner<'a> {
     fn command(&self, suite: &Suite, node: &Node, only: &[&str]) -> Result<Command> {
         let Work::Tests(program, arguments) = suite.work else {
             let mut soak = node.command(&std::env::current_exe()?);
-            soak.args(["soak", "--jobs", "32"]);
+            soak.args(["soak", "--jobs", "32", "--no-neighbours"]);
             return Ok(soak);
         };
         let (_, path) = self
@@ -351,6 +351,7 @@ pub fn run_peers(selection: &Selection) -> Result<()> {
         .variables
         .push((peers::VARIABLE, folder.clone().into()));
     let beside_peers = runner.run_program("peers", "peers");
+    let with_controller = runner.run_program("readiness", "readiness");
 
     runner
         .variables
@@ -363,5 +364,6 @@ pub fn run_peers(selection: &Selection) -> Result<()> {
         "openbao",
         Work::Tests("shared", "--test-threads=6 --skip by_chart"),
     );
-    beside_peers.and(runner.run(&suite, &usual_containerd()?, &[]))
+    let on_openbao = runner.run(&suite, &usual_containerd()?, &[]);
+    beside_peers.and(with_controller).and(on_openbao)
 }

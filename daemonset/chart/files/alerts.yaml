@@ -79,16 +79,24 @@ groups:
           summary: A node could not be set up, and may have no gate. `bookend status` says why.
           runbook_url: docs/troubleshooting.md#bookendnodesetupfailed
       - alert: BookendNotReady
-        # The second half, from kube-state-metrics, sees a node where no daemon runs at all.
-        expr: bookend_ready == 0 or kube_daemonset_status_number_unavailable{daemonset="bookend"} > 0
+        # The second half, from kube-state-metrics, sees a node where no daemon runs at all. It goes by each pod, since a
+        # cluster that keeps growing always has one that is not ready.
+        expr: >-
+          bookend_ready == 0
+          or kube_pod_status_ready{condition="true"} == 0
+          and on (namespace, pod) kube_pod_info{created_by_kind="DaemonSet", created_by_name="bookend"}
         for: 10m
         labels: {severity: critical}
         annotations:
           summary: A node has no ready Bookend, so its pods wait or start without identity.
           runbook_url: docs/troubleshooting.md#bookendnotready
       - alert: BookendGateBlocking
-        # A daemon that is down has no metrics, so this goes by what it last said of its gate.
-        expr: (up == 0 or bookend_ready == 0) and on (instance) last_over_time(bookend_gate_running[6h]) == 1
+        # A daemon that is down has no metrics, so this goes by what it last said of its gate. A node that is shut down
+        # blocks nothing, and its daemon's pod outlasts it.
+        expr: >-
+          (up == 0 or bookend_ready == 0)
+          and on (instance) last_over_time(bookend_gate_enforcing[6h]) == 1
+          unless on (node) last_over_time(up{job="kubelet"}[10m]) == 0
         for: 1m
         labels: {severity: critical}
         annotations:

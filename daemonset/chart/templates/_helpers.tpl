@@ -90,6 +90,24 @@ securityContext:
   {{- end }}
 {{- end }}
 
+{{/*
+The daemon's tolerations would let a Job's pod be placed on a node that is down, which has a NoExecute taint. The API
+server adds the same for 5 minutes to a pod with no toleration for that taint's key. So it has two that match nothing.
+*/}}
+{{- define "bookend.jobPlacement" -}}
+{{- $tolerations := list (dict "operator" "Exists" "effect" "NoSchedule") }}
+{{- range list "node.kubernetes.io/not-ready" "node.kubernetes.io/unreachable" }}
+{{- $tolerations = append $tolerations (dict "key" . "value" "never" "effect" "NoExecute") }}
+{{- end }}
+{{- range .Values.tolerations }}
+{{- if .key }}
+{{- $tolerations = append $tolerations . }}
+{{- end }}
+{{- end }}
+{{- $values := merge (dict "tolerations" $tolerations) (omit .Values "tolerations") }}
+{{- include "bookend.placement" (dict "Values" $values) }}
+{{- end }}
+
 {{/* Each capability that the enabled features need, with its reasons. */}}
 {{- define "bookend.capabilities" -}}
 {{- $config := .Values.config }}

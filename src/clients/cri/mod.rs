@@ -20,6 +20,7 @@ use serde::Deserialize;
 use self::runtime::Grpc;
 pub(crate) use self::runtime::Runtime;
 use self::wire::{ContainerState, SandboxState};
+pub use crate::model::nodes::version_numbers;
 pub use crate::model::runs::{Observed, Run, State};
 use crate::model::sandbox::is_sandboxed;
 use crate::model::time::Moment;
@@ -73,16 +74,6 @@ pub fn check_socket(path: &Path) -> Result<()> {
         path.display()
     );
     Ok(())
-}
-
-/// The major, minor and patch numbers of a runtime's version, as far as they can be read.
-pub fn version_numbers(version: &str) -> Vec<u32> {
-    version
-        .trim_start_matches('v')
-        .split(|c: char| !c.is_ascii_digit())
-        .take(3)
-        .map_while(|n| n.parse().ok())
-        .collect()
 }
 
 #[derive(Clone, Debug)]
@@ -338,6 +329,20 @@ impl Cri {
             .ask("/runtime.v1.RuntimeService/PodSandboxStatus", request)
             .await?;
         Ok(response.status.network.ip.parse().ok())
+    }
+
+    /// The host's path of the sandbox's network namespace, unless it has the node's.
+    pub(crate) async fn network_namespace(&self, sandbox: &str) -> Result<Option<String>> {
+        let request = wire::StatusRequest {
+            id: sandbox.into(),
+            verbose: true,
+        };
+        let response: wire::SandboxStatusResponse = self
+            .ask("/runtime.v1.RuntimeService/PodSandboxStatus", request)
+            .await?;
+        let info = verbose_info(&response.info);
+        let path = info["sandboxMetadata"]["Metadata"]["NetNSPath"].as_str();
+        Ok(path.filter(|path| !path.is_empty()).map(String::from))
     }
 
     /// Has the runtime send the container its stop signal, which it does once however often it is asked.

@@ -4,7 +4,7 @@ pub(super) mod partition;
 pub(crate) mod plan;
 
 use super::plan::Plan;
-use super::{Explainer, Keeper, Keys, Planner, Prerequisites, Scope, Selector, Trigger};
+use super::{Explainer, Keeper, Keys, Planner, Prerequisites, Sample, Scope, Selector, Trigger};
 use crate::model::config;
 use crate::model::pod::{OPT_IN, Pod, ServiceAccount};
 use crate::providers::mistake::Mistake;
@@ -67,6 +67,17 @@ impl Planner for Aws<'_> {
 impl Keeper for Aws<'_> {}
 
 impl Explainer for Aws<'_> {
+    fn samples(&self) -> Vec<Sample> {
+        let nobody = "arn:aws:iam::000000000000:role/bookend-self-test";
+        vec![Sample {
+            title: "an AWS token",
+            labels: [(plan::SKIP_LABEL.into(), "true".into())].into(),
+            account_annotations: [(self.key(plan::ROLE), nobody.into())].into(),
+            token_variable: plan::TOKEN_VARIABLE,
+            ..Sample::default()
+        }]
+    }
+
     fn keys(&self) -> Keys {
         let on_pod = [plan::EXPIRATION, plan::SKIP];
         let on_account = [plan::ROLE, plan::AUDIENCE, plan::REGIONAL, plan::EXPIRATION];

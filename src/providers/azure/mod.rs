@@ -17,7 +17,7 @@ use {
 use super::mistake::Mistake;
 use super::plan::{Grant, Plan};
 use super::{
-    Description, Explainer, Keeper, Keys, Planner, Prerequisites, Scope, Selector, Trigger,
+    Description, Explainer, Keeper, Keys, Planner, Prerequisites, Sample, Scope, Selector, Trigger,
 };
 use crate::model::pod::{OPT_IN, Pod, ServiceAccount};
 use crate::model::{config, text};
@@ -108,6 +108,24 @@ impl Explainer for Azure<'_> {
             own_prefixes: &["azure.workload.identity/"],
             optional_variables: &[],
         }
+    }
+
+    fn samples(&self) -> Vec<Sample> {
+        let nobody = "00000000-0000-0000-0000-000000000000";
+        let identity = Sample {
+            title: "an Azure token",
+            account_annotations: [(plan::CLIENT_ID.into(), nobody.into())].into(),
+            token_variable: plan::TOKEN_VARIABLE,
+            ..Sample::default()
+        };
+        // Its container is created only once the endpoint listens.
+        let endpoint = Sample {
+            title: "setting up Azure's metadata endpoint",
+            annotations: [(plan::PROXY.into(), "true".into())].into(),
+            capability: Some("NET_ADMIN"),
+            ..identity.clone()
+        };
+        vec![identity, endpoint]
     }
 
     fn describe(&self, grant: &Grant) -> Description {

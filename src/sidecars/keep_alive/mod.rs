@@ -18,7 +18,6 @@ pub(crate) const KEY: &str = "bookend.dev/keep-sidecars-alive";
 /// Both forms, as patterns.
 pub(crate) const KEYS: [&str; 2] = [KEY, "bookend.dev/keep-sidecars-alive.*"];
 /// The first containerd whose NRI changes a container's arguments. Earlier ones ignore the change, with no error.
-#[cfg(node)]
 const OLDEST_CONTAINERD: [u32; 2] = [2, 2];
 
 pub(crate) fn is_key(key: &str) -> bool {
@@ -27,9 +26,8 @@ pub(crate) fn is_key(key: &str) -> bool {
 }
 
 /// Why no sidecar under this version of containerd can have the init, if none can.
-#[cfg(node)]
 pub(crate) fn why_too_old(version: &str) -> Option<String> {
-    let numbers = crate::clients::cri::version_numbers(version);
+    let numbers = crate::model::nodes::version_numbers(version);
     (numbers[..] < OLDEST_CONTAINERD[..]).then(|| {
         format!(
             "containerd {version} cannot change a container's command, which takes 2.2 or later"

@@ -1,7 +1,11 @@
 //! `status --all-nodes` and `doctor --all-nodes`: asks every node's daemon, through the API server.
 
+mod joining;
 mod problems;
 pub(crate) mod summary;
+mod switch;
+
+use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, stream};
@@ -46,15 +50,25 @@ pub(crate) async fn ask_all(
     let mut views = Views::default();
     let mut summary = Summary::default();
     let mut to_ask = Vec::new();
+    let switches = switch::pods(installation.operator).await?;
+    let has_rule = joining::has_readiness_rule(installation.operator).await?;
+    let mut with_taint = BTreeSet::new();
     let mut nodes = installation
         .operator
         .list(Collection::core("nodes", None), ListParams::default());
     while let Some(page) = nodes.next::<Node>().await? {
         for Node { metadata } in page.items {
             summary.nodes += 1;
+            let is_servable = unservable_kind(&metadata.labels).is_none();
+            if is_servable {
+                switch::on_node(&metadata.name, &switches, &mut summary);
+            }
+            if has_rule && joining::asks_for_taint(&metadata.labels) {
+                with_taint.insert(metadata.name.clone());
+            }
             match daemons.remove(&metadata.name) {
                 Some(daemon) => to_ask.push(daemon),
-                None if unservable_kind(&metadata.labels).is_some() => summary.unservable += 1,
+                None if !is_servable => summary.unservable += 1,
                 None => summary.add(
                     problems::NO_DAEMON,
                     &metadata.name,
@@ -77,6 +91,8 @@ pub(crate) async fn ask_all(
                 views.add(status.pods);
             }
             Ok(Answer::Doctor(report)) => {
+                let has_taint = with_taint.contains(&daemon.node);
+                joining::warn_if_unguarded(has_taint, &report, &mut summary);
                 problems::in_doctors_report(&daemon.node, report, &mut summary)
             }
             Err(error) if is_forbidden(&error) => return Err(error),
@@ -119,7 +135,10 @@ enum Answer {
     Doctor(Vec<CheckResult>),
 }
 
-async fn ask_doctor(installation: Installation<'_>, daemon: &Daemon) -> Result<Vec<CheckResult>> {
+pub(super) async fn ask_doctor(
+    installation: Installation<'_>,
+    daemon: &Daemon,
+) -> Result<Vec<CheckResult>> {
     match installation.run(daemon, &["doctor", "-o", "json"]).await {
         Ok(json) => serde_json::from_str(&json).context("cannot read the daemon's answer"),
         // Version 0.1.0 refuses the flag.

@@ -25,6 +25,10 @@ pub(super) fn in_status(status: &Status, summary: &mut Summary) {
         .entry(format!("{:?}", status.gate).to_lowercase())
         .or_default() += 1;
 
+    if let Some(version) = status.running_gates_version() {
+        *summary.gate_versions.entry(version.into()).or_default() += 1;
+    }
+
     if status.mode == Mode::Observe {
         for pattern in &status.enforce_namespaces {
             *summary.enforced.entry(pattern.clone()).or_default() += 1;

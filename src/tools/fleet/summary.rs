@@ -22,6 +22,9 @@ pub(crate) struct Summary {
     pub versions: Counts,
     pub modes: Counts,
     pub gates: Counts,
+    pub gate_versions: Counts,
+    /// The nodes that the off switch's DaemonSet has reached, while there is one.
+    pub switched_off: Option<usize>,
     pub with_newest_config: Option<usize>,
     pub pods: Option<usize>,
     pub served_pods: Option<usize>,
@@ -136,6 +139,12 @@ impl fmt::Display for Summary {
             if !counts.is_empty() {
                 writeln!(f, "{title:<9} {}", listed(counts))?;
             }
+        }
+        if !self.gate_versions.is_empty() {
+            writeln!(f, "          version {}", listed(&self.gate_versions))?;
+        }
+        if let Some(nodes) = self.switched_off {
+            writeln!(f, "Switch:   the gate is switched off on {nodes}")?;
         }
         if let Some(nodes) = self.with_newest_config {
             writeln!(f, "Config:   the newest on {nodes}")?;

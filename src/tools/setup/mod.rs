@@ -24,6 +24,7 @@ use self::change::Change;
 use self::edits::Edits;
 use self::journal::Journal;
 pub use self::script::user_data;
+pub(crate) use self::script::user_data_with_policy;
 pub(crate) use self::unattended::install_unattended;
 use crate::clients::cri::Cri;
 use crate::host::HOST_PATH;
@@ -228,6 +229,7 @@ fn remove_gate(path: &Path) -> Result<()> {
         &shared.socket_record(),
         &shared.runtime_state_record(),
         &shared.registrations_record(),
+        &shared.user_datas_mark(),
     ] {
         files::remove(file)?;
     }

@@ -163,6 +163,13 @@ impl Namespace {
         );
     }
 
+    /// Deletes its Jobs and pods, and waits until the pods have gone.
+    pub fn clear(&self) {
+        self.delete("jobs", None);
+        self.delete("pods", Some(1));
+        until_true("the pods to go", || items(&self.path("pods")).is_empty());
+    }
+
     pub fn account(&self, name: &str, annotations: &[(&str, &str)]) {
         let annotations: Value = annotations.iter().copied().collect();
         self.create(

@@ -14,6 +14,7 @@ pub mod laptop;
 pub mod node;
 pub mod peers;
 pub mod pod;
+pub mod prometheus;
 pub mod secrets;
 pub mod server;
 pub mod tools;

@@ -15,7 +15,7 @@ use crate::{cloud, command, tools, until_true, vault};
 
 pub const VARIABLE: &str = "BOOKEND_PEERS";
 /// `docs/testing.md` says what each is.
-const FILES: [&str; 12] = [
+const FILES: [&str; 15] = [
     "argo-crds.yaml",
     "argoexec",
     "azure-proxy",
@@ -26,6 +26,9 @@ const FILES: [&str; 12] = [
     "old-azure-webhook",
     "old-eks-webhook",
     "old-vault-injector",
+    "readiness-controller",
+    "readiness-crd.yaml",
+    "readiness-reporter",
     "vault-injector",
     "workflow-controller",
 ];
@@ -33,6 +36,7 @@ const FILES: [&str; 12] = [
 const ASSOCIATIONS: &str = "/run/associations.json";
 
 pub const ARGOEXEC: &str = "bookend.test/argoexec:1";
+pub const READINESS_REPORTER: &str = "bookend.test/readiness-reporter:1";
 const AZURE_PROXY: &str = "bookend.test/azure-proxy:1";
 const AZURE_PROXY_INIT: &str = "bookend.test/azure-proxy-init:1";
 const VAULT_AGENT: &str = "bookend.test/vault:1";
@@ -71,6 +75,11 @@ pub fn write_images(images: &Path) -> Result<()> {
     ];
     let config = json!({"Entrypoint": ["argoexec"], "Env": ["PATH=/bin"]});
     image::write(&images.join("argoexec.tar"), ARGOEXEC, &entries, &config)?;
+
+    let entries = [program("reporter", peers.join("readiness-reporter"))?];
+    let config = json!({"Entrypoint": ["/reporter"]});
+    let archive = images.join("reporter.tar");
+    image::write(&archive, READINESS_REPORTER, &entries, &config)?;
 
     let entries = [program("proxy", peers.join("azure-proxy"))?];
     let config = json!({"Entrypoint": ["/proxy"], "User": "1501:1501"});

@@ -9,11 +9,15 @@
 //! - `keep_alive`: sidecars behind the init, beside native ones. It needs containerd 2.2 or later.
 //! - `churn`: hundreds of pods, which take a node to themselves.
 //! - `install`: node set-up and the chart's life, from a containerd with NRI off.
+//! - `fleet`, `joins` and `alerts`: the chart in a cluster of several nodes.
+//! - `readiness`: new nodes under node-readiness-controller. `cargo xtask peer-test` runs it.
 //! - `guest`: the chart on a node with systemd and a security module. `cargo xtask vm-test` runs it.
 //! - `peers`: beside the real webhooks and Argo. `cargo xtask peer-test` runs it.
 
 pub mod agent;
+pub mod fleet;
 pub mod holds;
+pub mod joins;
 pub mod keep_alive;
 pub mod long_stop;
 pub mod providers;

@@ -325,7 +325,19 @@ fn e_the_chart_installs_upgrades_under_load_and_uninstalls_while_crashing() {
     );
     running.reaches("app", "running");
     assert!(inside("doctor").contains("ok    tracing: a container's process is within reach"));
-    assert!(inside("status").contains("chart/running\n  azure     ready, expires 20"));
+    let status = inside("status");
+    assert!(status.contains("chart/running\n  azure     ready, expires 20"));
+    assert!(
+        status.contains("running\n            version 0."),
+        "{status}"
+    );
+    let self_test = must("bookend self-test");
+    for feature in ["an Azure token", "an AWS token", "waiting for a sidecar"] {
+        assert!(
+            self_test.contains(&format!("worked     {feature}")),
+            "{self_test}"
+        );
+    }
     let rights = run(&mut command(
         "kubectl auth can-i get serviceaccounts -A --as system:serviceaccount:bookend:bookend",
         &[],

@@ -7,9 +7,9 @@ use testkit::daemon::resident;
 use testkit::pod::{Template, sidecar};
 use testkit::{node, pause};
 
+use super::now;
 use super::rounds::{self, TO_COMPLETE, TO_SIGNAL};
 use super::statistics::{compare, mean, median};
-use super::{clear, now};
 
 /// A pod's end is looked for this often, in seconds.
 const LOOK_PERIOD: f64 = 0.02;
@@ -101,6 +101,6 @@ pub fn run(team: &Namespace, samples: usize) -> Result<()> {
         return Ok(());
     }
     deletions(team, samples);
-    clear(team);
+    team.clear();
     jobs(team, samples)
 }

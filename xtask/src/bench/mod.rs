@@ -22,7 +22,7 @@ use serde_json::json;
 use testkit::api::Namespace;
 use testkit::daemon::{Daemon, Gate};
 use testkit::pod::{CLIENT_ID, ROLE};
-use testkit::{cloud, must, peers, until_true, vault};
+use testkit::{cloud, must, peers, vault};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -93,14 +93,6 @@ fn seconds(stamp: &str) -> Result<f64> {
 }
 
 /// Removes every pod, so that one part does not weigh on the next.
-fn clear(team: &Namespace) {
-    team.delete("jobs", None);
-    team.delete("pods", Some(1));
-    until_true("the pods to go", || {
-        testkit::api::items(&team.path("pods")).is_empty()
-    });
-}
-
 pub fn run(arguments: &Arguments) -> Result<()> {
     let team = Namespace::new("bench");
     team.account("app", &[(CLIENT_ID, "bench"), ROLE]);
@@ -130,7 +122,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             Part::Authorities => authorities::run(&team, &daemon)?,
             Part::Laptop => laptop::run(&team)?,
         }
-        clear(&team);
+        team.clear();
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ use testkit::api::{self, Namespace, Pod, text};
 use testkit::pod::Template;
 use testkit::{in_parallel, pause};
 
-use super::{clear, now};
+use super::now;
 
 /// Finished pods slow kubelet down, so they are cleared away after this many Jobs.
 const BATCH: usize = 140;
@@ -47,7 +47,7 @@ pub fn run(
                 }
             }
         }
-        clear(team);
+        team.clear();
     }
     Ok(found)
 }

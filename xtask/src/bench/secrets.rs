@@ -13,7 +13,6 @@ use testkit::pod::{Template, idle, with};
 use testkit::secrets::Store;
 use testkit::{cloud, pause};
 
-use super::clear;
 use super::memory::{SETTLE_SECONDS, total_size};
 use super::starts::{BURST, rival, side_by_side, start_together};
 use super::statistics::{compare, mean, quantile};
@@ -104,13 +103,13 @@ fn one_by_one(team: &Namespace, variants: &Variants, samples: usize) -> Result<(
         }
     }
     println!("  refusals: {}", refusals() - before);
-    clear(team);
+    team.clear();
     Ok(())
 }
 
 /// Leaves the pods running.
 fn burst(team: &Namespace, variant: &Variant) -> Result<()> {
-    clear(team);
+    team.clear();
     let before = refusals();
     let times = start_together(team, &variant.template)?;
     println!(
@@ -170,7 +169,7 @@ pub(super) fn run(team: &Namespace, daemon: &Daemon, gate: &Gate, samples: usize
             total_size(driver.pids())?
         );
     }
-    clear(team);
+    team.clear();
     set_delay(0);
     Ok(())
 }

@@ -12,7 +12,7 @@ use testkit::{in_parallel, must, node, pause, server, vault};
 use super::memory::total_size;
 use super::rounds::{self, Samples, TO_COMPLETE};
 use super::statistics::{compare, mean};
-use super::{clear, holds, processor, starts};
+use super::{holds, processor, starts};
 
 const RIVAL: (&str, &str) = ("bookend.test/rival", "true");
 const MANY: usize = 50;
@@ -111,7 +111,7 @@ fn burst(team: &Namespace, daemon: &Daemon, kind: &str, template: &Template) -> 
     println!(
         "  {kind}: {took:.1} s; processor time {by_machine:.1} s, of which the daemon's is {by_daemon:.2} s"
     );
-    clear(team);
+    team.clear();
     Ok(took)
 }
 
@@ -159,7 +159,7 @@ pub fn memory(team: &Namespace, daemon: &Daemon, gate: &Gate) -> Result<()> {
     pause(SETTLE_SECONDS);
     let of_daemon = total_size(daemon.processes())?;
     let of_gate = total_size(gate.pair())?;
-    clear(team);
+    team.clear();
 
     let pods = start_many(team, "rival", &for_rival(app));
     ensure_served(&pods[0], true)?;
@@ -197,7 +197,7 @@ pub fn slow_vault(team: &Namespace, daemon: &Daemon, samples: usize) -> Result<(
             &times[1],
             mean,
         );
-        clear(team);
+        team.clear();
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use testkit::pod::*;
 use testkit::{cloud, in_parallel, node, pause, tools, until, vault};
 
 use super::statistics::{compare, mean};
-use super::{clear, now, seconds};
+use super::{now, seconds};
 
 pub(super) const BURST: usize = 50;
 const BURSTS: usize = 3;
@@ -128,7 +128,7 @@ pub fn side_by_side(
         }
         // Removing pods is work too, and is over before the next round begins.
         if round % 15 == 14 {
-            clear(team);
+            team.clear();
         }
     }
     Ok(times)
@@ -159,7 +159,7 @@ pub fn one_by_one(team: &Namespace, samples: usize) -> Result<()> {
 
 fn burst(team: &Namespace, template: &Template) -> Result<Vec<f64>> {
     let times = start_together(team, template);
-    clear(team);
+    team.clear();
     times
 }
 

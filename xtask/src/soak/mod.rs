@@ -16,12 +16,13 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use node_tests::providers;
-use testkit::api::{self, text};
+use testkit::api::{self, Namespace, text};
 use testkit::{cloud, daemon, pause, secrets, vault};
 
 use self::faults::{Fault, History, Victims};
 use self::outcome::Outcome;
 use self::rest::AtRest;
+use crate::neighbours::beside_pressing;
 
 /// Faults are paced by Jobs and not by the clock, so that a slow machine meets as many as a fast one.
 const JOBS_PER_FAULT: usize = 10;
@@ -35,18 +36,32 @@ pub struct Arguments {
     jobs: usize,
     #[arg(long, default_value_t = 1)]
     seed: u64,
+    /// Leave out the ten pods that press on Bookend's limits
+    #[arg(long)]
+    no_neighbours: bool,
 }
 
 struct Soak {
     victims: Victims,
     history: History,
     rng: Rng,
+    neighbours: Option<Namespace>,
     outcomes: BTreeMap<Outcome, usize>,
 }
 
 impl Soak {
-    /// Runs these Jobs to their ends. The faults are dealt from shuffled decks.
+    /// The neighbours have gone at its end, so that the daemon can come to rest.
     fn phase(&mut self, jobs: Range<usize>, faults: &[Fault], jobs_per_fault: usize) {
+        let Some(team) = self.neighbours.take() else {
+            return self.run_jobs(jobs, faults, jobs_per_fault);
+        };
+        beside_pressing(&team, || self.run_jobs(jobs, faults, jobs_per_fault));
+        team.clear();
+        self.neighbours = Some(team);
+    }
+
+    /// Runs these Jobs to their ends. The faults are dealt from shuffled decks.
+    fn run_jobs(&mut self, jobs: Range<usize>, faults: &[Fault], jobs_per_fault: usize) {
         let began = Instant::now();
         let history = &self.history;
         let mut deck = Vec::new();
@@ -107,7 +122,8 @@ impl Soak {
     }
 }
 
-pub fn run(&Arguments { jobs, seed }: &Arguments) -> Result<()> {
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let &Arguments { jobs, seed, .. } = arguments;
     let began = Instant::now();
     cloud::verify("a.b.c", "").ok(); // fetches the API server's keys while it is surely up
     daemon::allow_audiences();
@@ -117,6 +133,7 @@ pub fn run(&Arguments { jobs, seed }: &Arguments) -> Result<()> {
         victims: Victims::start(vault::Durable::start()),
         history: History::default(),
         rng: Rng::with_seed(seed),
+        neighbours: (!arguments.no_neighbours).then(|| node_tests::team("neighbours")),
         outcomes: BTreeMap::new(),
     };
     let half = jobs / 2;

@@ -29,7 +29,7 @@ pub(super) struct LateBuild {
 pub(super) enum Occasion {
     Always,
     OutsideCi,
-    /// It measures time, so it runs outside CI, with no other suite beside it.
+    /// It measures time or has several nodes, so it runs outside CI, with no other suite beside it.
     OnIdleMachine,
 }
 
@@ -60,11 +60,29 @@ impl Suite {
             repeated_in_ci: Some(&[]),
         }
     }
+
+    /// Its tests start the other nodes, and install the chart.
+    const fn of_several_nodes(program: &'static str) -> Self {
+        Self {
+            starts_with_nri: false,
+            occasion: Occasion::OnIdleMachine,
+            ..Self::new(
+                program,
+                Work::Tests(program, "--test-threads=1 --nocapture"),
+            )
+        }
+    }
 }
+
+const LAST_RELEASE: LateBuild = LateBuild {
+    name: "the last release's build",
+    variable: "BOOKEND_LAST_RELEASE",
+    make: build::last_release,
+};
 
 /// The long ones come first, mixed so that some wait while others compute. On the first containerd,
 /// `shared-by-chart` stands for `shared`.
-pub(super) const SUITES: [Suite; 13] = [
+pub(super) const SUITES: [Suite; 16] = [
     Suite::new("services", Work::Tests("services", "--test-threads=1")),
     Suite {
         starts_with_nri: false,
@@ -108,11 +126,7 @@ pub(super) const SUITES: [Suite; 13] = [
     },
     Suite {
         needs: &[
-            LateBuild {
-                name: "the last release's build",
-                variable: "BOOKEND_LAST_RELEASE",
-                make: build::last_release,
-            },
+            LAST_RELEASE,
             LateBuild {
                 name: "a real proxy and a real shipper",
                 variable: "BOOKEND_PROXY_AND_SHIPPER",
@@ -148,4 +162,10 @@ pub(super) const SUITES: [Suite; 13] = [
             Work::Tests("faults", "--ignored --test-threads=1"),
         )
     },
+    Suite {
+        needs: &[LAST_RELEASE],
+        ..Suite::of_several_nodes("fleet")
+    },
+    Suite::of_several_nodes("joins"),
+    Suite::of_several_nodes("alerts"),
 ];

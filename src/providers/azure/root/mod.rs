@@ -15,6 +15,7 @@ use tokio::sync::watch;
 use super::messages::Request;
 use super::plan::EndpointSettings;
 use super::{BOUND, NAME};
+use crate::clients::cri::Cri;
 use crate::clients::http;
 use crate::model::sandbox::Network;
 use crate::providers::keep::{Assignment, PodTask};
@@ -33,9 +34,10 @@ pub(super) async fn keep(work: Assignment<'_>) -> Infallible {
     };
     let token_file = work.task.folder.path.join(&file.file);
     let worker = &work.services.worker;
+    let cri = Some(&work.services.cri);
     tokio::select! {
         never = token => never,
-        never = keep_endpoint(work.task, &settings, token_file, worker, work.network) => never,
+        never = keep_endpoint(work.task, &settings, token_file, worker, work.network, cri) => never,
     }
 }
 
@@ -46,12 +48,13 @@ pub(crate) async fn keep_endpoint(
     token_file: PathBuf,
     worker: &Worker,
     network: &watch::Receiver<Option<Network>>,
+    cri: Option<&Cri>,
 ) -> Infallible {
     worker.allow_server(&settings.authority);
     let broker = EndpointBroker {
         address: settings.address,
         token_file,
-        listening: Listening::new(task, "the metadata endpoint", network).await,
+        listening: Listening::new(task, "the metadata endpoint", network, cri).await,
     };
     let delegation = Delegation {
         provider: NAME,

@@ -49,7 +49,13 @@ impl<'a> FilesBroker<'a> {
             permit,
             view: Mutex::new(ViewFiles::new(work, &setup.secrets, budget)),
             writer: Writer::new(task, permit, budget, is_volume_new),
-            listening: Listening::new(task, "the agent's listener", work.network).await,
+            listening: Listening::new(
+                task,
+                "the agent's listener",
+                work.network,
+                Some(&work.services.cri),
+            )
+            .await,
         }
     }
 

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::Reply;
+use crate::clients::cri::Cri;
 use crate::host;
 use crate::model::sandbox::{Network, is_sandboxed};
 use crate::providers::keep::{PodTask, Progress, stored};
@@ -23,6 +24,8 @@ pub(crate) struct Listening<'a> {
     /// Names the server in messages.
     what: &'static str,
     networks: &'a watch::Receiver<Option<Network>>,
+    /// The released library's endpoint has none.
+    cri: Option<&'a Cri>,
     /// Where an earlier daemon listened. It stands in until the runtime tells of a sandbox.
     stored: Option<Network>,
     /// That of the last listener.
@@ -34,11 +37,13 @@ impl<'a> Listening<'a> {
         task: PodTask<'a>,
         what: &'static str,
         networks: &'a watch::Receiver<Option<Network>>,
+        cri: Option<&'a Cri>,
     ) -> Self {
         Self {
             task,
             what,
             networks,
+            cri,
             stored: stored(task.folder, RECORD, task.report).await,
             namespace: Mutex::default(),
         }
@@ -74,8 +79,12 @@ impl<'a> Listening<'a> {
         network: &Network,
         listen: impl FnOnce() -> io::Result<TcpListener> + Send + 'static,
     ) -> Result<TcpListener> {
-        self.task.folder.save(RECORD, network)?;
-        let network = network.clone();
+        let mut network = network.clone();
+        // If containerd 2.3 is killed while it starts a sandbox, the sandbox runs, and NRI knows none of its namespaces.
+        if let (None, Some(cri)) = (&network.namespace, self.cri) {
+            network.namespace = cri.network_namespace(&network.sandbox).await?;
+        }
+        self.task.folder.save(RECORD, &network)?;
         let inside = move || {
             let namespace = namespace_of(&network)?;
             let listener = host::in_network(&namespace, listen)?;

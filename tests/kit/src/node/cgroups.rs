@@ -48,7 +48,8 @@ fn hierarchies() -> Result<Vec<Hierarchy>> {
         .map(|(controllers, place)| Hierarchy {
             controllers: controllers.into(),
             folder: controllers.replace("name=", ""),
-            place: place.into(),
+            // A test runs outside its node's cgroups, and a node that it starts belongs inside them.
+            place: if place.starts_with("/..") { "/" } else { place }.into(),
         })
         .collect())
 }

@@ -4,11 +4,16 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::{ADDRESS, CA, FOLDER, KUBECONFIG, NAME};
+use super::place::Place;
+use super::{ADDRESS, API_SERVICE_ADDRESS, CA, FOLDER, KUBECONFIG, NAME};
 use crate::cloud::SNI_NAME;
 use crate::{command, image, run};
+
+/// In the folder of a node that joins: the authority's certificate, and its kubelet's with the key.
+pub(super) const GIVEN_CA: &str = "ca.crt";
+pub(super) const GIVEN_KEY: &str = "kubelet.pem";
 
 /// The settings for OOM scores and open files let the node run without CAP_SYS_RESOURCE.
 pub fn containerd_config(nri: bool) -> String {
@@ -40,7 +45,7 @@ const NEW_KEY: &str =
 /// A certificate from the node's authority, and its key, as one PEM text. It is good for the node's addresses, and the stand-ins' names.
 pub fn issue_certificate(subject: &str) -> Result<String> {
     let names = format!(
-        "subjectAltName=IP:{ADDRESS},IP:127.0.0.1,DNS:vault.vault.svc,DNS:{SNI_NAME},\
+        "subjectAltName=IP:{ADDRESS},IP:{API_SERVICE_ADDRESS},IP:127.0.0.1,DNS:vault.vault.svc,DNS:{SNI_NAME},\
          DNS:login.microsoftonline.com,DNS:*.vault.azure.net,DNS:*.eu-west-1.amazonaws.com"
     );
     let line = format!(
@@ -54,7 +59,34 @@ fn write(path: &str, content: impl ToString) -> Result<()> {
     Ok(fs::write(path, content.to_string())?)
 }
 
-pub fn write_all() -> Result<()> {
+fn write_kubeconfig(path: &str, user: &Value) -> Result<()> {
+    write(
+        path,
+        json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "c",
+            "clusters": [{"name": "c", "cluster": {"server": format!("https://{ADDRESS}:6443"), "certificate-authority": CA}}],
+            "users": [{"name": "u", "user": user}],
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+        }),
+    )
+}
+
+pub(super) fn write_all(place: Place) -> Result<()> {
+    // After a reboot, they are there.
+    if Path::new("kubelet.json").exists() {
+        return Ok(());
+    }
+    let kubelets_key = if place.is_first() {
+        write_control_planes()?;
+        issue_certificate(&format!("/O=system:nodes/CN=system:node:{NAME}"))?
+    } else {
+        write(CA, fs::read_to_string(GIVEN_CA)?)?;
+        fs::read_to_string(GIVEN_KEY)?
+    };
+    write_nodes(place, &kubelets_key)
+}
+
+fn write_control_planes() -> Result<()> {
     write(CA, "")?;
     run(&mut command(
         &format!(
@@ -70,28 +102,22 @@ pub fn write_all() -> Result<()> {
             "admin-token,admin,admin,system:masters\nnode-token,system:node:{NAME},{NAME},system:nodes\n"
         ),
     )?;
-    let pem = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+    write_kubeconfig("./admin.conf", &json!({"token": "admin-token"}))?;
     write(
-        pem,
-        issue_certificate(&format!("/O=system:nodes/CN=system:node:{NAME}"))?,
+        "./audit.json",
+        json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": [
+            {"level": "Metadata", "userGroups": ["system:nodes", "system:serviceaccounts"]},
+        ]}),
+    )
+}
+
+fn write_nodes(place: Place, kubelets_key: &str) -> Result<()> {
+    let pem = "/var/lib/kubelet/pki/kubelet-client-current.pem";
+    write(pem, kubelets_key)?;
+    write_kubeconfig(
+        KUBECONFIG,
+        &json!({"client-certificate": pem, "client-key": pem}),
     )?;
-    for (path, user) in [
-        ("./admin.conf", json!({"token": "admin-token"})),
-        (
-            KUBECONFIG,
-            json!({"client-certificate": pem, "client-key": pem}),
-        ),
-    ] {
-        write(
-            path,
-            json!({
-                "apiVersion": "v1", "kind": "Config", "current-context": "c",
-                "clusters": [{"name": "c", "cluster": {"server": format!("https://{ADDRESS}:6443"), "certificate-authority": CA}}],
-                "users": [{"name": "u", "user": user}],
-                "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
-            }),
-        )?;
-    }
     write(
         "/etc/containerd/config.toml",
         fs::read_to_string("containerd.toml")?,
@@ -100,14 +126,8 @@ pub fn write_all() -> Result<()> {
         "/etc/cni/net.d/10-pods.conflist",
         json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{
             "type": "bridge", "bridge": "cni0", "isGateway": true,
-            "ipam": {"type": "host-local", "ranges": [[{"subnet": "198.51.100.0/24"}]], "routes": [{"dst": "192.0.2.0/24"}]},
+            "ipam": {"type": "host-local", "ranges": [[{"subnet": place.pod_network()}]], "routes": [{"dst": "192.0.2.0/24"}]},
         }]}),
-    )?;
-    write(
-        "./audit.json",
-        json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": [
-            {"level": "Metadata", "userGroups": ["system:nodes", "system:serviceaccounts"]},
-        ]}),
     )?;
     fs::create_dir_all("/etc/kubernetes/manifests")?;
     write(

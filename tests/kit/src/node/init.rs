@@ -6,11 +6,13 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 
 use anyhow::Result;
+use nix::mount::{MntFlags, umount2};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 
+use super::place::Place;
 use super::{
-    ADDRESS, CA, FOLDER, KUBECONFIG, METADATA_ADDRESS, NAME, SERVICE_ADDRESS, cgroups, files,
-    incidents,
+    ADDRESS, API_SERVICE_ADDRESS, CA, FOLDER, KUBECONFIG, METADATA_ADDRESS, NAME, SERVICE_ADDRESS,
+    cgroups, files, incidents,
 };
 use crate::{api, command, pause, run as run_to_end};
 
@@ -24,7 +26,7 @@ pub fn environment() -> [(&'static str, String); 3] {
 }
 
 /// The programs in the order in which they start, each once the one before works.
-fn services() -> [(&'static str, String); 7] {
+fn services(place: Place) -> Vec<(&'static str, String)> {
     let controller = "--kubeconfig=admin.conf --leader-elect=false --kube-api-qps=200 --kube-api-burst=400 --secure-port=0";
     let api_server = format!(
         "--etcd-servers=http://127.0.0.1:2379 --advertise-address={ADDRESS} --tls-cert-file=server.pem \
@@ -35,7 +37,8 @@ fn services() -> [(&'static str, String); 7] {
          --kubelet-preferred-address-types=InternalIP --audit-policy-file=audit.json --audit-log-path=audit.log \
          --audit-log-maxsize=4096"
     );
-    [
+    let address = place.address();
+    let mut services = vec![
         ("etcd", "--data-dir=data/etcd --unsafe-no-fsync".into()),
         ("containerd", String::new()),
         ("kubectl", "proxy --disable-filter".into()),
@@ -49,9 +52,19 @@ fn services() -> [(&'static str, String); 7] {
         ("kube-scheduler", controller.into()),
         (
             "kubelet",
-            format!("--config=kubelet.json --kubeconfig={KUBECONFIG} --node-ip={ADDRESS}"),
+            format!("--config=kubelet.json --kubeconfig={KUBECONFIG} --node-ip={address}"),
         ),
-    ]
+    ];
+    services.retain(|(name, _)| place.is_first() || !is_control_plane(name));
+    services
+}
+
+fn is_control_plane(service: &str) -> bool {
+    !["containerd", "kubelet"].contains(&service)
+}
+
+fn is_held(service: &str) -> bool {
+    Path::new(&format!("{service}.hold")).exists()
 }
 
 pub fn works(service: &str) -> bool {
@@ -68,9 +81,22 @@ fn sh(line: &str) -> Result<()> {
     run_to_end(&mut command(line, &[])).map(drop)
 }
 
-fn isolate(folder: &Path) -> Result<()> {
+fn isolate(folder: &Path, place: Place) -> Result<()> {
     cgroups::enter()?;
-    nix::unistd::sethostname(NAME)?;
+    nix::unistd::sethostname(place.name())?;
+    if !place.is_first() {
+        // It has begun with a copy of the first node's mounts.
+        for path in [
+            "/run",
+            "/etc",
+            "/opt",
+            "/var/lib",
+            "/var/log",
+            "/usr/local/bin",
+        ] {
+            umount2(path, MntFlags::MNT_DETACH)?;
+        }
+    }
     sh("mount -t tmpfs -o mode=755 tmpfs /run")?;
     fs::create_dir(FOLDER)?;
     run_to_end(&mut command("mount --bind", &[&folder, &FOLDER]))?;
@@ -109,14 +135,29 @@ fn isolate(folder: &Path) -> Result<()> {
             "mount --bind data/setting{index} /proc/sys/{name}"
         ))?;
     }
-    [
-        "mount --make-rshared /",
-        "ip link set lo up",
-        "ip link add n0 type bridge",
-        "ip link set n0 up",
-    ]
-    .into_iter()
-    .try_for_each(sh)?;
+    sh("mount --make-rshared /")
+}
+
+fn connect(place: Place) -> Result<()> {
+    sh("ip link set lo up")?;
+    sh(&format!(
+        "iptables -t nat -A OUTPUT -p tcp -d {API_SERVICE_ADDRESS} --dport 443 -j DNAT --to {ADDRESS}:6443"
+    ))?;
+    if place.is_first() {
+        return make_network();
+    }
+    // The warden plugs it in.
+    while sh("ip link set n0 up").is_err() {
+        pause(0.1);
+    }
+    sh(&format!("ip addr add {}/24 dev n0", place.address()))?;
+    sh(&format!("ip route add 203.0.113.0/24 via {ADDRESS}"))
+}
+
+fn make_network() -> Result<()> {
+    // With no address of its own, a bridge would change it whenever a node joins.
+    sh("ip link add n0 address 02:00:00:00:00:01 type bridge")?;
+    sh("ip link set n0 up")?;
     let addresses = [
         ADDRESS,
         METADATA_ADDRESS.trim_end_matches(":80"),
@@ -128,9 +169,11 @@ fn isolate(folder: &Path) -> Result<()> {
 }
 
 pub fn run(folder: &Path) -> Result<()> {
-    let result = isolate(folder)
-        .and_then(|()| files::write_all())
-        .and_then(|()| supervise());
+    let place = Place::of(folder);
+    let result = isolate(folder, place)
+        .and_then(|()| connect(place))
+        .and_then(|()| files::write_all(place))
+        .and_then(|()| supervise(place));
     fs::write(folder.join("failed"), "")?;
     result
 }
@@ -143,12 +186,11 @@ fn spawn(name: &str, arguments: &str) -> Result<i32> {
     let more = fs::read_to_string(format!("{name}.args")).unwrap_or_default();
     let mut program = command(&format!("/usr/local/bin/{name} {arguments} {more}"), &[]);
     // The control plane is not under test. With more memory, it takes less of the processors.
-    let is_control_plane = !["containerd", "kubelet"].contains(&name);
     let pid = program
         .process_group(0)
         .env_clear()
         .envs(environment())
-        .envs(is_control_plane.then_some(("GOGC", "400")))
+        .envs(is_control_plane(name).then_some(("GOGC", "400")))
         .stdout(log.try_clone()?)
         .stderr(log)
         .spawn()?
@@ -157,9 +199,18 @@ fn spawn(name: &str, arguments: &str) -> Result<i32> {
     Ok(pid.try_into()?)
 }
 
-fn supervise() -> Result<()> {
+fn is_first_node_usable() -> bool {
+    let node = api::get(&format!("/api/v1/nodes/{NAME}"));
+    node.is_some_and(|node| node["spec"]["taints"].is_null())
+        && api::get("/api/v1/namespaces/default/serviceaccounts/default").is_some()
+}
+
+fn supervise(place: Place) -> Result<()> {
     let mut running = HashMap::new();
-    for (name, arguments) in services() {
+    for (name, arguments) in services(place) {
+        if is_held(name) {
+            continue;
+        }
         running.insert(spawn(name, &arguments)?, name);
         while !works(name) {
             pause(0.1);
@@ -174,12 +225,7 @@ fn supervise() -> Result<()> {
             ))?;
         }
     }
-    let schedulable = || {
-        api::get(&format!("/api/v1/nodes/{NAME}"))
-            .is_some_and(|node| node["spec"]["taints"].is_null())
-    };
-    while !schedulable() || api::get("/api/v1/namespaces/default/serviceaccounts/default").is_none()
-    {
+    while place.is_first() && !is_first_node_usable() {
         pause(0.1);
     }
     fs::write("ready", "")?;
@@ -195,10 +241,8 @@ fn supervise() -> Result<()> {
             }
             fs::remove_file(format!("{name}.pid"))?;
         }
-        for (name, arguments) in services() {
-            if !running.values().any(|known| *known == name)
-                && !Path::new(&format!("{name}.hold")).exists()
-            {
+        for (name, arguments) in services(place) {
+            if !running.values().any(|known| *known == name) && !is_held(name) {
                 running.insert(spawn(name, &arguments)?, name);
             }
         }

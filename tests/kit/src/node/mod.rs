@@ -8,6 +8,8 @@ mod cgroups;
 mod files;
 pub mod incidents;
 pub mod init;
+pub mod member;
+mod place;
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -21,14 +23,17 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 pub use self::files::issue_certificate;
+use self::place::Place;
 use crate::{WAIT_LIMIT, command, pause, tools};
 
 pub const NAME: &str = "node1";
 pub const ADDRESS: &str = "192.0.2.1";
 /// Where tests put their stand-in for the metadata service.
 pub const METADATA_ADDRESS: &str = "192.0.2.2:80";
-/// There is no kube-proxy, so the one Service address that tests use is an address of the node.
+/// There is no kube-proxy, so Vault's Service has an address of the node.
 pub const SERVICE_ADDRESS: &str = "203.0.113.10";
+/// That of the Service `kubernetes`, which the node forwards to the API server.
+const API_SERVICE_ADDRESS: &str = "203.0.113.1";
 /// Laid out as on AKS.
 pub const KUBECONFIG: &str = "/var/lib/kubelet/kubeconfig";
 pub const CA: &str = "/etc/kubernetes/certs/ca.crt";
@@ -78,8 +83,15 @@ impl Node {
             folder.join("containerd.toml"),
             files::containerd_config(options.nri),
         )?;
+        // For the nodes that join this one.
+        std::os::unix::fs::symlink(std::env::current_exe()?, folder.join(member::RUNNER))?;
+        std::os::unix::fs::symlink(&folder, folder.join(member::MACHINES_PATH))?;
+        Self::launch(&std::env::current_exe()?, folder)?.booted()
+    }
+
+    fn launch(runner: &Path, folder: PathBuf) -> Result<Self> {
         let log = File::create(folder.join("init.log"))?;
-        let mut warden = Command::new(std::env::current_exe()?);
+        let mut warden = Command::new(runner);
         // In a process group of its own, where Ctrl-C does not reach it.
         warden
             .arg("node-warden")
@@ -88,27 +100,30 @@ impl Node {
             .stdin(Stdio::piped())
             .stdout(log.try_clone()?)
             .stderr(log);
-        let mut node = Self {
+        Ok(Self {
             folder,
             warden: warden.spawn()?,
             init: String::new(),
-        };
+        })
+    }
+
+    fn booted(mut self) -> Result<Self> {
         let began = Instant::now();
-        while !node.folder.join("ready").exists() {
-            let log = || fs::read_to_string(node.folder.join("init.log")).unwrap_or_default();
+        while !self.folder.join("ready").exists() {
+            let log = || fs::read_to_string(self.folder.join("init.log")).unwrap_or_default();
             let going = began.elapsed() < WAIT_LIMIT * 4
-                && !node.folder.join("failed").exists()
-                && node.warden.try_wait()?.is_none();
+                && !self.folder.join("failed").exists()
+                && self.warden.try_wait()?.is_none();
             ensure!(
                 going,
                 "the node did not start; its logs are in {}\n{}",
-                node.folder.display(),
+                self.folder.display(),
                 log()
             );
             pause(0.1);
         }
-        node.init = fs::read_to_string(node.folder.join("init.pid"))?;
-        Ok(node)
+        self.init = fs::read_to_string(self.folder.join("init.pid"))?;
+        Ok(self)
     }
 
     /// Ends the node as Ctrl-C would, by closing the warden's pipe, and checks its logs and that nothing is left of it.
@@ -172,14 +187,24 @@ pub fn warden(folder: &Path) -> Result<()> {
         );
         pause(0.01);
     };
-    let held = fs::write(folder.join("init.pid"), init.to_string())
-        .and_then(|()| std::io::stdin().read(&mut [0]));
+    let place = Place::of(folder);
+    let hold = || {
+        fs::write(folder.join("init.pid"), init.to_string())?;
+        if !place.is_first() {
+            member::plug_in(place, init)?;
+        }
+        anyhow::Ok(std::io::stdin().read(&mut [0])?)
+    };
+    let held = hold();
     if unshare.try_wait()?.is_none() {
         kill(init, Signal::SIGKILL)?;
         unshare.wait()?;
     }
-    let _ = fs::remove_dir_all(folder.join("data"));
-    Ok(held.map(drop)?)
+    // Another node may boot again.
+    if place.is_first() {
+        let _ = fs::remove_dir_all(folder.join("data"));
+    }
+    held.map(drop)
 }
 
 /// One of the node's programs, from inside. Its init starts it again whenever it exits, unless it is held.

@@ -42,9 +42,12 @@ fn time_to_next_try(team: &Namespace, name: &str) -> Duration {
         });
     }
     let_side_listen(&pod);
+    let filter = format!(
+        r#"labels."io.kubernetes.pod.uid"=={},labels."io.kubernetes.container.name"==main"#,
+        pod.uid
+    );
     until_true("the main's creation", || {
-        let created = daemon::lines(&pod, "nothing to inject");
-        created.iter().any(|line| line["container"] == "main")
+        !must(&format!("ctr -n k8s.io containers list -q {filter}")).is_empty()
     });
     let time = before_refusal.elapsed();
     assert_eq!(pod.end(), "Succeeded");

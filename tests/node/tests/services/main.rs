@@ -4,5 +4,6 @@ mod agent;
 mod budgets;
 mod credentials;
 mod providers;
+mod sandboxes;
 mod secrets;
 mod vault_faults;

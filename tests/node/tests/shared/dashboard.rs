@@ -1,14 +1,13 @@
 //! The dashboard's queries, against a real Prometheus that scrapes the daemon.
 
 use std::fs;
-use std::process::Stdio;
 
 use serde_json::{Value, json};
 use testkit::api::{self, text};
 use testkit::pod::*;
-use testkit::{command, daemon, node, root, tools, until_true, vault};
+use testkit::prometheus::Prometheus;
+use testkit::{daemon, root, until_true, vault};
 
-const PROMETHEUS: &str = "127.0.0.1:9090";
 /// Nothing goes that wrong in this suite, and its daemon does not observe. Their metrics' names are still checked.
 const WITH_NO_DATA: [&str; 7] = [
     "observed",
@@ -20,39 +19,19 @@ const WITH_NO_DATA: [&str; 7] = [
     "sidecars_not_kept_alive",
 ];
 
-fn ask(path: &str) -> Value {
-    let (_, answer) = api::http(
-        "GET",
-        &format!("http://{PROMETHEUS}/api/v1/{path}"),
-        ("accept", "*/*"),
-        None,
-    );
-    serde_json::from_str(&answer).unwrap_or_default()
-}
-
-fn query(expression: &str) -> Value {
+fn query(prometheus: &Prometheus, expression: &str) -> Value {
     let expression = expression
         .replace("$namespace", "dashboard")
         .replace("$__rate_interval", "1m");
-    let escaped: String = expression
-        .bytes()
-        .map(|byte| format!("%{byte:02X}"))
-        .collect();
-    ask(&format!("query?query={escaped}"))
+    prometheus.query(&expression)
 }
 
 #[test]
 fn by_chart_every_query_of_the_dashboard_runs_and_names_real_metrics() {
     vault::start();
     let team = crate::team("dashboard");
-    let config = format!("{}/prometheus.json", node::FOLDER);
     let job = json!({"job_name": "bookend", "scrape_interval": "1s", "static_configs": [{"targets": [daemon::METRICS]}]});
-    fs::write(&config, json!({"scrape_configs": [job]}).to_string()).unwrap();
-    let line = format!(
-        "{} --config.file={config} --web.listen-address={PROMETHEUS} --storage.tsdb.path=/run/prometheus",
-        tools::prometheus().unwrap().display()
-    );
-    let mut prometheus = command(&line, &[]).stderr(Stdio::null()).spawn().unwrap();
+    let prometheus = Prometheus::start(&json!({"scrape_configs": [job]}));
     let job = Template::new([shell("main", "true"), sidecar("istio-proxy", "")]);
     team.pod("job", &job.azure().account("app"));
     team.pod(
@@ -70,7 +49,7 @@ fn by_chart_every_query_of_the_dashboard_runs_and_names_real_metrics() {
     {
         let may_be_empty = WITH_NO_DATA.iter().any(|name| expression.contains(name));
         until_true(expression, || {
-            let answer = query(expression);
+            let answer = query(&prometheus, expression);
             answer["status"] == "success"
                 && (may_be_empty || answer["data"]["result"][0].is_object())
         });
@@ -91,8 +70,6 @@ fn by_chart_every_query_of_the_dashboard_runs_and_names_real_metrics() {
             "{name}"
         );
     }
-    prometheus.kill().unwrap();
-    prometheus.wait().unwrap();
 }
 
 /// A family with no series is not exposed, so its name is looked up in the manual.

@@ -351,8 +351,7 @@ fn a_pod_that_a_webhook_served_is_left_alone_and_one_that_it_missed_is_served() 
         [&served, &missed, &moved].map(|pod| pod.output("main")),
         ["4\n1\n", "4\n2\n", "4\n2\n"]
     );
-    assert!(
-        daemon::logged(&served, "nothing to inject")
-            .contains("azure: the webhook has served this pod")
-    );
+    let injections = |pod| daemon::lines(pod, "injected").len();
+    assert_eq!([&served, &missed].map(injections), [0, 1]);
+    assert!(daemon::lines(&served, "nothing to inject").is_empty());
 }
