@@ -9,9 +9,10 @@ use testkit::pod::{Template, idle};
 use testkit::{chart, command, daemon, image, must, node, root, run, until_true, vault};
 
 /// In the order in which a reader would meet them.
-const PAGES: [&str; 5] = [
+const PAGES: [&str; 6] = [
     "install",
     "moving",
+    "new-nodes",
     "configuration",
     "upgrading",
     "troubleshooting",
@@ -28,7 +29,8 @@ fn commands(page: &str) -> Vec<String> {
 }
 
 fn filled_in(line: &str) -> String {
-    line.replace("$NODE", node::NAME)
+    line.replace("$IMAGE", "bookend.test/bookend")
+        .replace("> user-data.sh", "> /run/user-data.sh")
         .replace("NODE", node::NAME)
         .replace("NAMESPACE", "team-a")
         .replace("POD", "app")
@@ -43,10 +45,6 @@ fn every_command_for_a_cluster_succeeds_as_printed() {
     chart::rolled_out();
     let app = Template::new([idle("app")]).azure().account("app");
     team.pod("app", &app).reaches("app", "running");
-    must(&format!(
-        "kubectl taint node {} bookend.dev/not-ready=true:NoSchedule",
-        node::NAME
-    ));
     let bin = format!("{}/bin", node::FOLDER);
     symlink("bookend", format!("{bin}/kubectl-bookend")).unwrap();
 
