@@ -96,6 +96,8 @@ jobs:
     env:
       # The repository's variable REGISTRY names an OCI registry that takes the workflow's token.
       REGISTRY: ${{ vars.REGISTRY }}
+      # Its variable BUILDER is the Dockerfile's Rust image, with that image's registry.
+      BUILDER: ${{ vars.BUILDER }}
     steps:
       - uses: actions/checkout@v6
       - uses: mamba-org/setup-micromamba@v3
@@ -110,6 +112,7 @@ jobs:
           tag=()
           if [ "$GITHUB_REF_TYPE" = tag ]; then tag=(--tag "$GITHUB_REF_NAME"); fi
           cargo xtask release "${tag[@]}" --image "${REGISTRY:-localhost}/${GITHUB_REPOSITORY,,}" \
+            --builder "${BUILDER:?set the variable BUILDER}" \
             --others target/others --homepage "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
       - uses: actions/upload-artifact@v7
         with:

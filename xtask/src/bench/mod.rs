@@ -92,7 +92,6 @@ fn seconds(stamp: &str) -> Result<f64> {
     Ok(must(&format!("date -d {stamp} +%s.%N")).trim().parse()?)
 }
 
-/// Removes every pod, so that one part does not weigh on the next.
 pub fn run(arguments: &Arguments) -> Result<()> {
     let team = Namespace::new("bench");
     team.account("app", &[(CLIENT_ID, "bench"), ROLE]);

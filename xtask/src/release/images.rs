@@ -30,7 +30,7 @@ pub(super) fn files(architecture: &str) -> PathBuf {
 }
 
 /// Gives its name.
-fn build_one(architecture: &str) -> Result<String> {
+fn build_one(architecture: &str, builder: Option<&str>) -> Result<String> {
     let name = format!("localhost/bookend:{architecture}");
     let _ = std::fs::remove_dir_all(files(architecture));
     let mut build = buildah(&format!(
@@ -40,6 +40,12 @@ fn build_one(architecture: &str) -> Result<String> {
         "--output=type=local,dest={}",
         files(architecture).display()
     ));
+    // Debian 12's buildah would take the target's platform for its own.
+    let own = ARCHITECTURES
+        .iter()
+        .filter(|(_, processor)| *processor == std::env::consts::ARCH);
+    build.args(own.map(|(name, _)| format!("--build-arg=BUILDPLATFORM=linux/{name}")));
+    build.args(builder.map(|image| format!("--from={image}")));
     shown(build.arg("."))?;
     let image: Value =
         serde_json::from_str(&run(&mut buildah(&format!("inspect --type image {name}")))?)?;
@@ -49,10 +55,10 @@ fn build_one(architecture: &str) -> Result<String> {
 }
 
 /// Writes one OCI archive with all of them.
-pub(super) fn write(archive: &Path) -> Result<()> {
+pub(super) fn write(archive: &Path, builder: Option<&str>) -> Result<()> {
     // Much of each build is the link, which uses one core.
     let built = in_parallel(ARCHITECTURES.len(), ARCHITECTURES, |(name, _)| {
-        build_one(name)
+        build_one(name, builder)
     });
     let mut names = built.into_iter().collect::<Result<Vec<_>>>()?;
     names.sort();

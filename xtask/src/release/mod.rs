@@ -20,6 +20,9 @@ pub struct Arguments {
     /// Where the image will be pushed. The chart names it
     #[arg(long, value_name = "REPOSITORY")]
     image: String,
+    /// The Dockerfile's Rust image with its registry, for a buildah that is not set up to find it by its short name
+    #[arg(long, value_name = "IMAGE")]
+    builder: Option<String>,
     /// The Git tag, which has to agree with the version. A release with a tag has to be whole
     #[arg(long, requires = "others")]
     tag: Option<String>,
@@ -148,7 +151,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         }
     }
 
-    images::write(&dist.join("bookend-images.tar"))?;
+    images::write(
+        &dist.join("bookend-images.tar"),
+        arguments.builder.as_deref(),
+    )?;
     for (architecture, processor) in images::ARCHITECTURES {
         try_program(&images::files(architecture).join("bookend"), processor)?;
         pack_plugin(architecture, &dist)?;

@@ -114,6 +114,12 @@ fn wait_for_hold() -> bool {
     false
 }
 
+/// After a restart of the API server, they would back off from it for up to a minute, and no Job would move.
+pub(super) fn restart_controllers() {
+    Service("kube-controller-manager").restart();
+    Service("kube-scheduler").restart();
+}
+
 /// To shrink it is much quicker than to write gigabytes.
 fn fill_run() {
     let space = statvfs("/run").unwrap();
@@ -169,14 +175,8 @@ impl Victims {
             Fault::ContainerdKilled => Service("containerd").restart(),
             Fault::KubeletKilled => Service("kubelet").restart(),
             Fault::ControlPlaneKilled => {
-                // Left running, the other two would back off from the API server for up to a minute, and no Job would move.
-                for name in [
-                    "kube-apiserver",
-                    "kube-controller-manager",
-                    "kube-scheduler",
-                ] {
-                    Service(name).restart();
-                }
+                Service("kube-apiserver").restart();
+                restart_controllers();
             }
             Fault::VaultSealed => self.vault.seal_for(OUTAGE_SECONDS),
             Fault::VaultKilled => self.vault.restart(),

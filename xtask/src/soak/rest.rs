@@ -6,7 +6,10 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use testkit::daemon::{self, Daemon};
+use testkit::node::Service;
 use testkit::{WAIT_LIMIT, pause, status_field, until_true};
+
+use super::faults::restart_controllers;
 
 const MOST_BYTES_PER_JOB: usize = 100;
 /// Buffers and tables grow to the busiest moment that they have seen. So a shorter run is judged as if it had this many.
@@ -24,6 +27,23 @@ pub(super) struct AtRest {
     series: usize,
 }
 
+fn heap_bytes() -> usize {
+    daemon::metric("bookend_heap_bytes", "") as usize
+}
+
+/// An HTTP/2 connection keeps tables for the most calls that it has had at once, which can come to 150 kB. The faults
+/// leave it to chance how busy the present ones have been, so the heap is always measured with new ones.
+fn renew_connections(daemon: &Daemon) {
+    for (service, link) in [("kube-apiserver", "apiServer"), ("containerd", "nri")] {
+        let is_up = || daemon.status()[link]["ok"] == true;
+        Service(service).stop();
+        until_true("the daemon to miss it", || !is_up());
+        Service(service).start("");
+        until_true("the daemon to connect again", is_up);
+    }
+    restart_controllers();
+}
+
 impl AtRest {
     /// `jobs` is the number over which growth is measured.
     pub(super) fn wait(daemon: &Daemon, jobs: usize) -> Self {
@@ -37,7 +57,12 @@ impl AtRest {
         if jobs >= FEWEST_JOBS {
             pause(IDLE_CONNECTION_SECONDS);
         }
-        Self::measure(daemon)
+        let at_rest = Self::measure(daemon);
+        renew_connections(daemon);
+        Self {
+            heap_bytes: heap_bytes(),
+            ..at_rest
+        }
     }
 
     fn measure(daemon: &Daemon) -> Self {
@@ -46,7 +71,7 @@ impl AtRest {
         // This histogram has two sets of series at most, and one may first appear at any time.
         let is_counted = |line: &&str| !line.starts_with('#') && !line.contains("prepared=");
         Self {
-            heap_bytes: daemon::metric("bookend_heap_bytes", "") as usize,
+            heap_bytes: heap_bytes(),
             descriptors: daemon.open_files().len(),
             threads: status_field(pid, "Threads:").parse().unwrap(),
             mounts: mounts.matches(" /run/bookend/").count(),
