@@ -8,7 +8,6 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 use crate::clients::operator::{Collection, Operator};
-use crate::model::pod::Pod;
 
 const POLL: Duration = Duration::from_secs(1);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -60,37 +59,51 @@ async fn unfinished_now(daemon_set: &str) -> Result<Vec<String>> {
     Ok(unfinished(&set, &pods.all().await?))
 }
 
-fn unfinished(daemon_set: &Value, pods: &[Pod]) -> Vec<String> {
+fn unfinished(daemon_set: &Value, pods: &[Value]) -> Vec<String> {
+    let mut nodes = Vec::new();
+    let mut placed = 0;
     // Those of an earlier try may still be going.
-    let is_current = |pod: &&Pod| pod.metadata.deletion_timestamp.is_none();
-    let placed = pods.iter().filter(|pod| !pod.spec.node_name.is_empty());
-    let placed = Vec::from_iter(placed.filter(is_current));
-    let is_ready = |pod: &Pod| pod.status.container_statuses.iter().any(|one| one.ready);
-    let waiting = placed.iter().filter(|pod| !is_ready(pod));
-    let mut nodes = Vec::from_iter(waiting.map(|pod| describe(pod)));
+    let current = pods
+        .iter()
+        .filter(|pod| pod["metadata"]["deletionTimestamp"].is_null());
+    for pod in current {
+        let Some(node) = pod["spec"]["nodeName"].as_str() else {
+            continue;
+        };
+        placed += 1;
+        if let Some(why) = why_unfinished(&pod["status"]) {
+            nodes.push(format!("{node}: {why}"));
+        }
+    }
     let status = &daemon_set["status"];
     let wanted = status["desiredNumberScheduled"].as_u64().unwrap_or(0);
-    let missing = wanted.saturating_sub(placed.len() as u64);
     if status["observedGeneration"].is_null() {
         nodes.push("all, since the DaemonSet has made no pod yet".into());
-    } else if missing > 0 {
-        nodes.push(format!("{missing} that have no pod of it yet"));
+    } else if wanted > placed {
+        nodes.push(format!("{} that have no pod of it yet", wanted - placed));
     }
     nodes
 }
 
-fn describe(pod: &Pod) -> String {
-    let statuses = pod.status.init_container_statuses.iter();
-    let mut statuses = statuses.chain(&pod.status.container_statuses);
-    let why = match statuses.find(|status| !status.ready) {
-        None => "its kubelet has not taken the pod",
-        Some(status) => match (&status.state.terminated, &status.state.waiting) {
-            (Some(ended), _) => ended.message.trim(),
-            (_, Some(waiting)) => &waiting.reason,
-            (None, None) => "it is still at work",
-        },
-    };
-    format!("{}: {why}", pod.spec.node_name)
+/// Each of these pods has one container, and one init container at most.
+fn why_unfinished(status: &Value) -> Option<&str> {
+    let containers = ["initContainerStatuses", "containerStatuses"].map(|list| &status[list][0]);
+    if containers[1].is_null() {
+        return Some("its kubelet has not taken the pod");
+    }
+    let mut present = containers
+        .into_iter()
+        .filter(|container| !container.is_null());
+    let container = present.find(|container| container["ready"] != true)?;
+    let places = [
+        "/state/terminated/message",
+        "/lastState/terminated/message",
+        "/state/waiting/reason",
+    ];
+    let said = places
+        .iter()
+        .find_map(|place| container.pointer(place)?.as_str());
+    Some(said.unwrap_or("it is still at work").trim())
 }
 
 #[cfg(test)]
@@ -99,19 +112,22 @@ mod tests {
 
     use super::*;
 
-    fn pod(node: &str, status: Value) -> Pod {
-        serde_json::from_value(json!({"spec": {"nodeName": node}, "status": status})).unwrap()
+    fn pod(node: &str, status: Value) -> Value {
+        json!({"spec": {"nodeName": node}, "status": status})
     }
 
     #[test]
     fn only_a_ready_pod_on_each_node_finishes_it() {
         let set =
             |nodes| json!({"status": {"observedGeneration": 1, "desiredNumberScheduled": nodes}});
-        let failed = json!([{"state": {"terminated": {"message": "no room\n"}}}]);
+        let failed = json!([{"lastState": {"terminated": {"message": "no room\n"}}}]);
         let pods = [
             pod("done", json!({"containerStatuses": [{"ready": true}]})),
             pod("down", json!({})),
-            pod("failed", json!({"initContainerStatuses": failed})),
+            pod(
+                "failed",
+                json!({"initContainerStatuses": failed, "containerStatuses": [{}]}),
+            ),
         ];
         assert!(unfinished(&set(1), &pods[..1]).is_empty());
         assert_eq!(

@@ -103,5 +103,9 @@ fn remove_folder(folder: &Path) -> Result<()> {
     if !folder.exists() {
         return Ok(());
     }
-    fs::remove_dir_all(folder).with_context(|| format!("cannot remove {}", folder.display()))
+    match fs::remove_dir_all(folder) {
+        // A mount point can only be emptied.
+        Err(_) if fs::read_dir(folder).is_ok_and(|mut left| left.next().is_none()) => Ok(()),
+        removed => removed.with_context(|| format!("cannot remove {}", folder.display())),
+    }
 }

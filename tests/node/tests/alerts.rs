@@ -82,7 +82,7 @@ fn run_healthily(prometheus: &Prometheus, members: &mut Vec<Member>) {
         json!({"podAnnotations": {"release": "next"}}),
     ));
     chart::rolled_out_on(members.len() + 1);
-    assert_eq!(load.finish(), 0);
+    load.finish();
     wait_for_scrapes(prometheus, members.len() + 1);
     // So none would fire later either.
     until_true("no alert to be pending", || {

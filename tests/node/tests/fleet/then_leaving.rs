@@ -79,6 +79,7 @@ fn b_an_uninstall_names_a_node_that_is_down_and_one_that_it_cannot_purge() {
         "{said}"
     );
     assert!(said.contains(&format!("  {}:", edited.name)), "{said}");
+    assert!(said.contains("config.toml has changed since"), "{said}");
     assert!(!said.contains(&format!("  {}:", down.name)), "{said}");
     down.shell(
         "test ! -e /var/lib/bookend/policy.json; test ! -e /opt/nri/plugins/99-bookend-gate",
