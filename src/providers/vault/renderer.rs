@@ -94,11 +94,11 @@ impl Renderer {
 
     async fn run(job: &RawValue) -> Result<Box<RawValue>> {
         let mut command = tokio::process::Command::new("/proc/self/exe");
+        // To set its folder would make a static build fork, and so copy the core's page tables for every rendering.
         command
             .arg0("bookend")
             .arg(SUBCOMMAND)
             .env_clear()
-            .current_dir("/")
             .kill_on_drop(true);
         let mut child = command
             .stdin(Stdio::piped())
