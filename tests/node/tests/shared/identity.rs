@@ -231,15 +231,14 @@ fn a_refused_pod_says_why_and_then_starts_in_order() {
         &json!({"apiGroups": [""], "verbs": ["request-serviceaccounts-token-audience"], "resources": [audience]}),
     );
     assert_eq!(pod.end(), "Succeeded");
-    let passed = daemon::log()
-        .into_iter()
-        .filter(|line| line["pod"] == "refused/waits" && text(&line["message"]).contains("inject"));
-    assert_eq!(
-        passed
-            .map(|line| text(&line["container"]).to_owned())
-            .collect::<Vec<_>>(),
-        ["first", "skipped"]
-    );
+    let log = std::fs::read(format!("{}/containerd.log", testkit::node::FOLDER)).unwrap();
+    let log = String::from_utf8_lossy(&log);
+    let [first, skipped] = ["first", "skipped"].map(|container| {
+        let id = text(&pod.status(container)["containerID"]).replace("containerd://", "");
+        log.find(&format!(r#"returns container id \"{id}"#))
+            .unwrap()
+    });
+    assert!(first < skipped);
     assert_eq!(pod.status("first")["restartCount"], 0);
 }
 
