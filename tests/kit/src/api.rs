@@ -413,10 +413,13 @@ impl Pod {
         .unwrap()
     }
 
-    /// Sends SIGTERM to the container's first process. An exec of `kill` could itself be killed as the container ends.
+    /// Ends the container's first process with SIGTERM. An exec of `kill` could itself be killed as the container ends.
     pub fn terminate(&self, container: &str) {
         let pid = nix::unistd::Pid::from_raw(self.pid(container));
-        nix::sys::signal::kill(pid, nix::sys::signal::Signal::SIGTERM).unwrap();
+        // The kernel drops the signal for a first process that has not set its handler yet.
+        until_true("the container's process to end", || {
+            nix::sys::signal::kill(pid, nix::sys::signal::Signal::SIGTERM).is_err()
+        });
     }
 
     /// Runs `work` in the pod's network namespace.
