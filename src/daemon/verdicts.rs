@@ -80,8 +80,13 @@ pub(super) fn record(verdict: &Verdict<'_>, sandbox: &Sandbox, container: &str, 
             .passed_over
             .iter()
             .map(|skipped| format!("{}: {}", skipped.provider, skipped.reason));
-        let reason = reasons.collect::<Vec<_>>().join("; ");
-        tracing::debug!(pod, container, reason, "nothing to inject");
+        // Inside the macro, the text is made only if the line is logged.
+        tracing::debug!(
+            pod,
+            container,
+            reason = reasons.collect::<Vec<_>>().join("; "),
+            "nothing to inject"
+        );
     }
 }
 

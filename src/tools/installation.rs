@@ -50,13 +50,10 @@ impl Daemon {
             }
             None => None,
         };
-        let mut arguments = pod
-            .container(NAME)
-            .into_iter()
-            .flat_map(|container| &container.args);
+        let container = pod.container(NAME).cloned().unwrap_or_default();
+        let mut arguments = container.args.iter();
         let address = arguments.find_map(|argument| argument.strip_prefix("--metrics-address="));
         let address = address.and_then(|address| address.parse::<SocketAddr>().ok());
-        let container = pod.container(NAME).cloned().unwrap_or_default();
         let capabilities = container.security_context.capabilities.unwrap_or_default();
         Self {
             image: container.image,
@@ -69,6 +66,12 @@ impl Daemon {
     }
 }
 
+pub(super) fn parse_config(file: &str) -> Result<Config> {
+    let read = config::parse_tolerantly(file.as_bytes())
+        .context("the cluster's configuration of Bookend needs correcting")?;
+    Ok(read.config)
+}
+
 impl Installation<'_> {
     /// `None` if there is no Bookend, or if the user may not read its configuration.
     pub(super) async fn config_file(self) -> Result<Option<String>> {
@@ -79,14 +82,8 @@ impl Installation<'_> {
 
     /// The same, read.
     pub(crate) async fn config(self) -> Result<Option<Config>> {
-        let Some(file) = self.config_file().await? else {
-            return Ok(None);
-        };
-        let read = config::parse_tolerantly(file.as_bytes());
-        Ok(Some(
-            read.context("the cluster's configuration of Bookend needs correcting")?
-                .config,
-        ))
+        let file = self.config_file().await?;
+        file.as_deref().map(parse_config).transpose()
     }
 
     /// Those on one node, or on all. Where an upgrade has two on a node, one that can be asked comes first.

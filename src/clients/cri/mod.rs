@@ -319,27 +319,24 @@ impl Cri {
         Ok(verbose_info(&response.info)["imageSpec"]["config"].clone())
     }
 
+    async fn sandbox_status(&self, id: &str, verbose: bool) -> Result<wire::SandboxStatusResponse> {
+        let request = wire::StatusRequest {
+            id: id.into(),
+            verbose,
+        };
+        let answer = self.ask("/runtime.v1.RuntimeService/PodSandboxStatus", request);
+        answer.await
+    }
+
     /// `None` for a pod on the host's network.
     pub async fn pod_address(&self, sandbox: &str) -> Result<Option<IpAddr>> {
-        let request = wire::StatusRequest {
-            id: sandbox.into(),
-            verbose: false,
-        };
-        let response: wire::SandboxStatusResponse = self
-            .ask("/runtime.v1.RuntimeService/PodSandboxStatus", request)
-            .await?;
+        let response = self.sandbox_status(sandbox, false).await?;
         Ok(response.status.network.ip.parse().ok())
     }
 
     /// The host's path of the sandbox's network namespace, unless it has the node's.
     pub(crate) async fn network_namespace(&self, sandbox: &str) -> Result<Option<String>> {
-        let request = wire::StatusRequest {
-            id: sandbox.into(),
-            verbose: true,
-        };
-        let response: wire::SandboxStatusResponse = self
-            .ask("/runtime.v1.RuntimeService/PodSandboxStatus", request)
-            .await?;
+        let response = self.sandbox_status(sandbox, true).await?;
         let info = verbose_info(&response.info);
         let path = info["sandboxMetadata"]["Metadata"]["NetNSPath"].as_str();
         Ok(path.filter(|path| !path.is_empty()).map(String::from))

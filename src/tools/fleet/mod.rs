@@ -51,7 +51,8 @@ pub(crate) async fn ask_all(
     let mut summary = Summary::default();
     let mut to_ask = Vec::new();
     let switches = switch::pods(installation.operator).await?;
-    let has_rule = joining::has_readiness_rule(installation.operator).await?;
+    let has_rule = matches!(question, Question::Doctor)
+        && joining::has_readiness_rule(installation.operator).await?;
     let mut with_taint = BTreeSet::new();
     let mut nodes = installation
         .operator

@@ -20,7 +20,7 @@ use self::kinds::Kind;
 use self::report::{Feature, KindReport, Outcome, Report};
 use self::trials::Trial;
 use super::fleet::ask_doctor;
-use super::installation::{Daemon, Installation};
+use super::installation::{Daemon, Installation, parse_config};
 use crate::clients::operator::{Collection, Operator};
 use crate::model::checkup::Grade;
 use crate::model::config::{self, Config, Mode};
@@ -48,9 +48,7 @@ pub(crate) async fn run(installation: Installation<'_>, limit: Duration) -> Resu
             installation.namespace
         )
     })?;
-    let config = config::parse_tolerantly(file.as_bytes())
-        .context("the cluster's configuration of Bookend needs correcting")?
-        .config;
+    let config = parse_config(&file)?;
     ensure!(
         config.mode_in(NAMESPACE) == Mode::Enforce,
         "Bookend does not enforce the namespace {NAMESPACE}; add it to config.enforceNamespaces in the chart"

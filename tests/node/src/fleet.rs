@@ -130,7 +130,8 @@ impl Load {
         servers.create("deployments", &deployment(&servers.0));
         let is_over = Arc::new(AtomicBool::new(false));
         let stream = std::thread::spawn({
-            let (name, is_over) = (name.to_owned(), is_over.clone());
+            let name = name.to_owned();
+            let is_over = is_over.clone();
             move || stream_jobs(&name, &is_over)
         });
         let load = Self {
