@@ -9,6 +9,12 @@ use crate::model::pod::{Container, ContainerStatus, Pod, RestartPolicy, RestartR
 use crate::model::runs::{Observed, Run, State};
 use crate::model::time::Moment;
 
+/// A container's state can be unknown after containerd's restart, as when containerd died while it created that container.
+/// Kubelet then stops it and starts another under any policy. If it had no process, containerd gives it this code.
+const CODE_IF_LOST: i32 = 255;
+/// Kubelet reports such a container as ended with this reason, if it had been running. That is before it stops it.
+const REASON_IF_LOST: &str = "ContainerStatusUnknown";
+
 /// What is known of one pod's containers.
 #[derive(Clone, Copy)]
 pub(crate) struct Facts<'a> {
@@ -86,7 +92,7 @@ impl<'a> Facts<'a> {
         if self.may_run_in_new_sandbox(container, run) {
             return Err("ran in an earlier sandbox, and may run again");
         }
-        match self.doubt(container, run) {
+        match self.doubt(container, run, code) {
             Some(why) if !self.is_reported_as_ended(run) => Err(why),
             _ => Ok(at),
         }
@@ -97,16 +103,29 @@ impl<'a> Facts<'a> {
         statuses.find(|status| status.container_id.rsplit('/').next() == Some(&run.id))
     }
 
+    fn reported_reason(&self, run: &Run) -> Option<&'a str> {
+        Some(&self.report_of(run)?.state.terminated.as_ref()?.reason)
+    }
+
     fn is_reported_as_ended(&self, run: &Run) -> bool {
-        self.report_of(run)
-            .is_some_and(|status| status.state.terminated.is_some())
+        self.reported_reason(run)
+            .is_some_and(|reason| reason != REASON_IF_LOST)
+    }
+
+    /// Under `Never`, kubelet reports nothing more of a pod while a container runs that it has reported as ended.
+    fn may_be_unable_to_report(&self) -> bool {
+        self.reported.iter().any(|status| {
+            status.state.terminated.is_some() && self.observed.running_id(&status.name).is_some()
+        })
     }
 
     /// Why kubelet may have stopped this run in order to start another.
-    fn doubt(&self, container: &Container, run: &Run) -> Option<&'static str> {
+    fn doubt(&self, container: &Container, run: &Run, code: i32) -> Option<&'static str> {
         let has_started = self.report_of(run).is_some_and(|status| status.started);
         let may_fail_probe = container.liveness_probe.is_some()
             || (container.startup_probe.is_some() && !has_started);
+        let was_lost = self.reported_reason(run) == Some(REASON_IF_LOST);
+        let may_be_lost = code == CODE_IF_LOST && !self.may_be_unable_to_report();
         let mut resize_policies = container.resize_policy.iter();
         if container.image_may_have_changed {
             Some("has exited, and kubelet may yet restart it for a change of its image")
@@ -114,6 +133,8 @@ impl<'a> Facts<'a> {
             Some("has exited, and kubelet may yet restart it for a resize")
         } else if may_fail_probe && outlives_failures(self.pod) {
             Some("has exited, and kubelet may yet restart it for a failed probe")
+        } else if was_lost || may_be_lost {
+            Some("has exited, and kubelet may yet restart it because the runtime had lost it")
         } else {
             None
         }
@@ -151,6 +172,16 @@ mod tests {
         sandbox: &str,
         reported: &str,
     ) -> Result<Moment, &'static str> {
+        finished_with(0, policy, container, sandbox, reported)
+    }
+
+    fn finished_with(
+        code: i32,
+        policy: &str,
+        container: &str,
+        sandbox: &str,
+        reported: &str,
+    ) -> Result<Moment, &'static str> {
         let pod: Pod = from_yaml(&format!(
             "spec: {{restartPolicy: {policy}, containers: [{{name: a, {container}}}, {{name: b}}]}}"
         ));
@@ -160,7 +191,7 @@ mod tests {
             (id.clone(), Run { id, sandbox, state })
         };
         let exited = State::Exited {
-            code: 0,
+            code,
             at: Moment(1),
         };
         let running = State::Running { since: Moment(0) };
@@ -197,6 +228,25 @@ mod tests {
                 assert!(why.ends_with(want), "{container}: {why}");
             }
             assert_eq!(finished(policy, container, "new", ENDED), Ok(Moment(1)));
+        }
+    }
+
+    #[test]
+    fn a_run_that_the_runtime_had_lost_is_over_only_when_kubelet_has_passed_it_by() {
+        let lost = "state: {terminated: {reason: ContainerStatusUnknown}}";
+        let a_was_lost = format!("{{containerID: 'containerd://a', {lost}}}");
+        let b_runs_unreported = format!("{RUNNING}, {{name: b, {lost}}}");
+        for (code, reported, want) in [
+            (255, "", false),
+            (255, RUNNING, false),
+            (255, &a_was_lost, false),
+            (143, &a_was_lost, false),
+            (255, ENDED, true),
+            (255, &b_runs_unreported, true),
+            (254, RUNNING, true),
+        ] {
+            let found = finished_with(code, "Never", "", "new", reported);
+            assert_eq!(found.is_ok(), want, "{code} {reported}");
         }
     }
 

@@ -87,7 +87,7 @@ objects! {
     }
     ContainerState { waiting: Option<Box<Waiting>>, terminated: Option<Box<Terminated>> }
     Waiting { reason: String, message: String }
-    Terminated { exit_code: i32, finished_at: String, message: String }
+    Terminated { exit_code: i32, reason: String, finished_at: String, message: String }
     PodSpec {
         service_account_name: String,
         /// The old name of `serviceAccountName`, which manifests still use.

@@ -19,6 +19,8 @@ use super::outcome::{BEFORE_SIDECAR, NO_IDENTITY, Outcome, SIGNALLED};
 pub(super) const MAIN: &str = "main";
 pub(super) const SIDECARS: [&str; 2] = ["side", "istio-proxy"];
 const HUNG_AFTER: Duration = Duration::from_secs(400);
+/// The Job controller adds up the restarts of all containers. One fault can fail each of three twice, which is its usual limit.
+const MOST_RESTARTS: u32 = 30;
 const BEHAVIOURS: [&str; 7] = [
     "exit:0",
     "exit:2",
@@ -202,7 +204,11 @@ pub(super) fn run(number: usize, template: &Template, history: &History) -> Outc
         &team.path("serviceaccounts"),
         &json!({"metadata": {"name": "app", "annotations": annotations}}),
     );
-    create(&team.path("jobs"), &Namespace::job_object("job", template));
+    let mut object = Namespace::job_object("job", template);
+    if template.0["spec"]["restartPolicy"] == "OnFailure" {
+        object["spec"]["backoffLimit"] = MOST_RESTARTS.into();
+    }
+    create(&team.path("jobs"), &object);
 
     let job = team.path("jobs/job");
     let has_ended = || api::get(&job).is_some_and(|job| api::job_outcome(&job).is_some());

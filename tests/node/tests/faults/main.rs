@@ -3,4 +3,5 @@
 mod gate;
 mod healing;
 mod large;
+mod lost;
 mod outages;
