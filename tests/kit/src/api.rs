@@ -401,10 +401,15 @@ impl Pod {
         .unwrap()
     }
 
+    /// The id by which containerd knows the container's latest run.
+    pub fn container_id(&self, container: &str) -> String {
+        text(&self.status(container)["containerID"]).replace("containerd://", "")
+    }
+
     /// The node's pid of a running container's first process.
     pub fn pid(&self, container: &str) -> i32 {
         self.reaches(container, "running");
-        let id = text(&self.status(container)["containerID"]).replace("containerd://", "");
+        let id = self.container_id(container);
         std::fs::read_to_string(format!(
             "/run/containerd/io.containerd.runtime.v2.task/k8s.io/{id}/init.pid"
         ))

@@ -39,7 +39,7 @@ pub fn assert_second_run_has_its_sidecar(pod: &Pod) {
 /// Kills the first process of the sandbox in which this container runs.
 pub fn kill_sandbox(pod: &Pod, container: &str) {
     pod.reaches(container, "running");
-    let id = text(&pod.status(container)["containerID"]).replace("containerd://", "");
+    let id = pod.container_id(container);
     let info = must(&format!("ctr --namespace k8s.io containers info {id}"));
     let info: Value = serde_json::from_str(&info).unwrap();
     let sandbox = text(&info["Spec"]["annotations"]["io.kubernetes.cri.sandbox-id"]);

@@ -322,7 +322,7 @@ fn h_mains_wait_for_their_sidecars() {
     holds::when_the_sidecar_crashes_the_main_fails_at_once(&team);
     holds::a_hold_outlives_the_daemon(&team, |check| {
         let daemon = chart::rolled_out();
-        let id = text(&daemon.status("bookend")["containerID"]).replace("containerd://", "");
+        let id = daemon.container_id("bookend");
         sh(&format!("ctr -n k8s.io tasks kill --signal SIGKILL {id}"));
         check();
         until_true("a new daemon", || {

@@ -46,7 +46,7 @@ fn variants() -> [(&'static str, Template); 8] {
 
 /// containerd renames a container's status file into place just before CRI shows the change.
 fn shown_by_cri(pod: &Pod, container: &str) -> Result<f64> {
-    let id = text(&pod.status(container)["containerID"]).replace("containerd://", "");
+    let id = pod.container_id(container);
     let file = std::fs::metadata(format!(
         "/var/lib/containerd/io.containerd.grpc.v1.cri/containers/{id}/status"
     ))?;
@@ -63,7 +63,7 @@ fn decided(pod: &Pod) -> Result<f64> {
 
 /// When containerd logged that it is about to signal the sidecar.
 fn asked(pod: &Pod) -> Result<f64> {
-    let id = text(&pod.status("side")["containerID"]).replace("containerd://", "");
+    let id = pod.container_id("side");
     let log = std::fs::read_to_string(format!("{}/containerd.log", node::FOLDER))?;
     let line = log
         .lines()

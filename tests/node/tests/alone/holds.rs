@@ -110,7 +110,7 @@ fn the_gate_refuses_the_restart_of_a_main_only_until_its_wait_is_over() {
 
     drop(killed);
     call(&released, 7001);
-    let id = text(&held.status("main")["containerID"]).replace("containerd://", "");
+    let id = held.container_id("main");
     must(&format!(
         "ctr --namespace k8s.io task kill --signal KILL {id}"
     ));

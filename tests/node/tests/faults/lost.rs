@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 use node_tests::holds::{self, assert_held_by_hook, let_side_listen, tcp_side, waiting};
 use node_tests::team;
 use serde_json::json;
-use testkit::api::{Pod, text};
+use testkit::api::Pod;
 use testkit::daemon::{self, Daemon};
 use testkit::node::Service;
 use testkit::pod::{Template, shell, sidecar, with};
@@ -20,7 +20,7 @@ const RECORDS: &str = "/var/lib/containerd/io.containerd.grpc.v1.cri/containers"
 fn lose(containers: &[(&Pod, &str)], daemon: Daemon) -> Daemon {
     let find = |(pod, name): &(&Pod, &str)| {
         let pid = Pid::from_raw(pod.pid(name));
-        let id = text(&pod.status(name)["containerID"]).replace("containerd://", "");
+        let id = pod.container_id(name);
         (pid, id)
     };
     let runs: Vec<_> = containers.iter().map(find).collect();

@@ -134,7 +134,7 @@ fn a_failed_main_that_kubelet_runs_again_under_never_is_held_again() {
     daemon::logged(&pod, "not started");
     pod.reaches("main", "terminated");
 
-    let id = text(&pod.status("main")["containerID"]).replace("containerd://", "");
+    let id = pod.container_id("main");
     remove_from_runtime(&id);
     until_true("the second run to be held", || {
         daemon::lines(&pod, "held").len() >= 2

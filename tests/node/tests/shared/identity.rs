@@ -234,7 +234,7 @@ fn a_refused_pod_says_why_and_then_starts_in_order() {
     let log = std::fs::read(format!("{}/containerd.log", testkit::node::FOLDER)).unwrap();
     let log = String::from_utf8_lossy(&log);
     let [first, skipped] = ["first", "skipped"].map(|container| {
-        let id = text(&pod.status(container)["containerID"]).replace("containerd://", "");
+        let id = pod.container_id(container);
         log.find(&format!(r#"returns container id \"{id}"#))
             .unwrap()
     });
