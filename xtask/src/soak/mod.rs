@@ -137,14 +137,16 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         outcomes: BTreeMap::new(),
     };
     let half = jobs / 2;
-    let warmed_up = jobs * 11 / 20;
+    // Tables grow to the most Jobs that they have held at once, so even a short run warms up with as many as it measures.
+    let warm_up = (jobs / 20).max(JOBS_AT_ONCE.min(jobs / 4));
+    let warmed_up = half + warm_up;
     let every_fault = [&Fault::END_THE_DAEMON[..], &Fault::SPARE_THE_DAEMON].concat();
     // Even a short run gets through one deck.
     let pace = (half / every_fault.len()).clamp(1, JOBS_PER_FAULT);
     soak.phase(0..half, &every_fault, pace);
     soak.phase(half..warmed_up, &Fault::SPARE_THE_DAEMON, JOBS_PER_FAULT);
     let early = AtRest::wait(soak.victims.daemon(), jobs - warmed_up);
-    println!("at rest after {warmed_up} Jobs: {early:?}");
+    println!("at rest after {warmed_up} Jobs: {early}");
     soak.phase(warmed_up..jobs, &Fault::SPARE_THE_DAEMON, JOBS_PER_FAULT);
     println!(
         "{jobs} Jobs in {:.0?}, seed {seed}\nfaults: {:?}\noutcomes: {:#?}",

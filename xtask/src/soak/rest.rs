@@ -1,5 +1,7 @@
 //! What the daemon holds when it has no pod, and whether that has grown.
 
+use std::collections::BTreeSet;
+use std::fmt;
 use std::fs;
 use std::time::Instant;
 
@@ -18,13 +20,40 @@ const FEWEST_JOBS: usize = 1000;
 /// What is left over at the first measurement would hide as much growth.
 const IDLE_CONNECTION_SECONDS: f64 = 95.0;
 
-#[derive(Debug)]
+/// Each of these labels has a few values that no pod chooses, and a value's series may first appear at any time.
+const BOUNDED_LABELS: [&str; 2] = ["prepared=", "budget="];
+
 pub(super) struct AtRest {
     heap_bytes: usize,
     descriptors: usize,
     threads: usize,
     mounts: usize,
-    series: usize,
+    series: BTreeSet<String>,
+}
+
+impl fmt::Display for AtRest {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            formatter,
+            "{} bytes of heap, {} descriptors, {} threads, {} mounts and {} series",
+            self.heap_bytes,
+            self.descriptors,
+            self.threads,
+            self.mounts,
+            self.series.len()
+        )
+    }
+}
+
+/// The name and labels of each series in `metrics`, unless a bounded label explains it.
+fn series(metrics: &str) -> BTreeSet<String> {
+    metrics
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .filter(|line| !BOUNDED_LABELS.iter().any(|label| line.contains(label)))
+        .filter_map(|line| line.rsplit_once(' '))
+        .map(|(series, _value)| series.to_owned())
+        .collect()
 }
 
 fn heap_bytes() -> usize {
@@ -68,14 +97,12 @@ impl AtRest {
     fn measure(daemon: &Daemon) -> Self {
         let pid = daemon.pid();
         let mounts = fs::read_to_string(format!("/proc/{pid}/mountinfo")).unwrap();
-        // This histogram has two sets of series at most, and one may first appear at any time.
-        let is_counted = |line: &&str| !line.starts_with('#') && !line.contains("prepared=");
         Self {
             heap_bytes: heap_bytes(),
             descriptors: daemon.open_files().len(),
             threads: status_field(pid, "Threads:").parse().unwrap(),
             mounts: mounts.matches(" /run/bookend/").count(),
-            series: daemon::metrics().lines().filter(is_counted).count(),
+            series: series(&daemon::metrics()),
         }
     }
 
@@ -84,7 +111,7 @@ impl AtRest {
             && self.descriptors <= earlier.descriptors
             && self.threads <= earlier.threads
             && self.mounts <= earlier.mounts
-            && self.series <= earlier.series
+            && self.series.is_subset(&earlier.series)
     }
 
     /// Idle connections and threads end in their own time, so this waits for them.
@@ -100,8 +127,32 @@ impl AtRest {
             late = Self::measure(daemon);
         }
         let growth = (late.heap_bytes as f64 - self.heap_bytes as f64) / jobs as f64;
-        println!("at rest {jobs} Jobs later: {late:?}, which is {growth:+.0} bytes a Job");
+        println!("at rest {jobs} Jobs later: {late}, which is {growth:+.0} bytes a Job");
+        let new_series = Vec::from_iter(late.series.difference(&self.series));
+        ensure!(
+            new_series.is_empty(),
+            "the daemon has new series: {new_series:?}"
+        );
         ensure!(late.is_within(self, jobs), "the daemon has grown");
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_budget_that_is_first_reached_late_is_no_growth_and_any_other_series_is() {
+        let early = series("# HELP bookend_pods Pods\nbookend_pods 1\n");
+        let late = series(
+            r#"bookend_pods 0
+bookend_budget_reached_total{budget="rendering time"} 1
+bookend_failures_total{namespace="gone",provider="aws"} 1"#,
+        );
+        assert_eq!(
+            Vec::from_iter(late.difference(&early)),
+            [r#"bookend_failures_total{namespace="gone",provider="aws"}"#]
+        );
     }
 }
