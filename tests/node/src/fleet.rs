@@ -172,8 +172,19 @@ impl Load {
         until_true("more Jobs to run", || served() > before + JOBS_AT_ONCE);
     }
 
-    /// Asserts that each Job has completed and that no container was bare. Gives the number of pods that failed.
-    pub fn finish(mut self) -> usize {
+    /// The Deployment's pod on this node, once all of its pods are running.
+    pub fn server_on(&self, node: &str) -> Option<Pod> {
+        let is_there = |pod: &Pod| pod.get()["spec"]["nodeName"] == node;
+        self.replicas().into_iter().find(is_there)
+    }
+
+    /// The pods that have started without their identity.
+    pub fn bare(&self) -> Vec<String> {
+        found("bare", &self.jobs.0)
+    }
+
+    /// Starts no more Jobs, and asserts that each one completes. Gives their number.
+    pub fn complete_jobs(&mut self) -> usize {
         self.is_over.store(true, Ordering::Relaxed);
         self.stream.take().unwrap().join().unwrap();
         let jobs = api::items(&self.jobs.path("jobs"));
@@ -181,14 +192,17 @@ impl Load {
             let name = text(&job["metadata"]["name"]);
             assert_eq!(self.jobs.outcome(name), "Complete", "{name}");
         }
+        jobs.len()
+    }
+
+    /// Asserts that each Job has completed and that no container was bare. Gives the number of pods that failed.
+    pub fn finish(mut self) -> usize {
+        let jobs = self.complete_jobs();
         self.replicas();
-        assert_eq!(found("bare", &self.jobs.0), [""; 0]);
-        assert!(found("served", &self.jobs.0).len() > jobs.len());
+        assert_eq!(self.bare(), [""; 0]);
+        assert!(found("served", &self.jobs.0).len() > jobs);
         let failed = self.failed_pods();
-        println!(
-            "{} Jobs completed, of whose pods {failed} failed and none was bare",
-            jobs.len()
-        );
+        println!("{jobs} Jobs completed, of whose pods {failed} failed and none was bare");
         failed
     }
 }

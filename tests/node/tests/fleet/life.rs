@@ -116,14 +116,13 @@ fn a_a_rolling_upgrade_from_the_last_release_and_back_loses_nothing() {
 fn b_a_drain_a_reboot_and_the_loss_of_a_node_leave_no_pod_bare() {
     let [mut drained, mut other] = cluster();
     let load = Load::start("nodes");
-    let served_on = |name: &str| load.replicas().into_iter().find(|pod| node_of(pod) == name);
 
-    assert!(served_on(&drained.name).is_some());
+    assert!(load.server_on(&drained.name).is_some());
     must(&format!(
         "kubectl drain {} --ignore-daemonsets",
         drained.name
     ));
-    assert!(served_on(&drained.name).is_none());
+    assert!(load.server_on(&drained.name).is_none());
     until_true("the drained node to hold no token", || {
         drained
             .shell("find /run/bookend -name '*token*'")
@@ -134,7 +133,7 @@ fn b_a_drain_a_reboot_and_the_loss_of_a_node_leave_no_pod_bare() {
     must(&format!("kubectl uncordon {}", drained.name));
 
     // This reboot has no drain before it, so kubelet starts the node's pods again beside Bookend's.
-    let server = served_on(&other.name).unwrap();
+    let server = load.server_on(&other.name).unwrap();
     other.power_off();
     other.power_on();
     until_true("the server to run again", || {
@@ -154,7 +153,7 @@ fn b_a_drain_a_reboot_and_the_loss_of_a_node_leave_no_pod_bare() {
     // As the cloud's controller does.
     must(&format!("kubectl delete node {}", other.name));
     chart::rolled_out_on(NODES - 1);
-    assert!(served_on(&other.name).is_none());
+    assert!(load.server_on(&other.name).is_none());
     load.finish();
     assert_eq!(bookend("status --all-nodes").code, 0);
 }

@@ -1,6 +1,6 @@
-//! The off switch and the uninstall, when not all is well.
+//! The off switch and the uninstall, when not all is well, with Jobs and a Deployment running throughout.
 
-use node_tests::fleet::{AZURE, on, witnessed};
+use node_tests::fleet::{AZURE, Load, on, witnessed};
 use node_tests::team;
 use serde_json::json;
 use testkit::pod::Template;
@@ -25,6 +25,8 @@ fn failed_uninstall() -> String {
 fn a_with_no_image_the_switch_reaches_every_node_and_the_uninstall_works() {
     let team = team("switch");
     let [up, mut down] = cluster();
+    let mut load = Load::start("switched");
+    let server = load.server_on(&up.name).unwrap();
     chart::apply(json!({"image": {"tag": "gone"}, "checkConfig": false}));
     must("kubectl -n bookend delete pods --all");
     let held = [node::NAME, &up.name, &down.name].map(|node| {
@@ -33,6 +35,7 @@ fn a_with_no_image_the_switch_reaches_every_node_and_the_uninstall_works() {
         pod.event("bookend gate");
         pod
     });
+    assert_eq!(load.bare(), [""; 0]);
 
     down.power_off();
     switch("apply");
@@ -56,12 +59,20 @@ fn a_with_no_image_the_switch_reaches_every_node_and_the_uninstall_works() {
     until_true("every gate to be on", || {
         status()["gates"] == json!({"running": NODES})
     });
+
+    // The Jobs that ran with no daemon have hung on their sidecars until now.
+    load.wait_for_more_jobs();
+    load.complete_jobs();
+    assert_eq!(server.status("main")["restartCount"], 0);
 }
 
 #[test]
 fn b_an_uninstall_names_a_node_that_is_down_and_one_that_it_cannot_purge() {
     let [edited, mut down] = cluster();
     chart::apply(json!({"nodeSetup": {"uninstallWait": "30s", "purgeOnUninstall": true}}));
+    chart::rolled_out_on(NODES);
+    let load = Load::start("uninstall");
+    let servers = [node::NAME, &edited.name].map(|node| load.server_on(node).unwrap());
     down.power_off();
     until_true("the node to be seen as down", || !down.is_ready());
     let said = failed_uninstall();
@@ -85,4 +96,11 @@ fn b_an_uninstall_names_a_node_that_is_down_and_one_that_it_cannot_purge() {
         "test ! -e /var/lib/bookend/policy.json; test ! -e /opt/nri/plugins/99-bookend-gate",
     );
     assert!(api::get("/apis/apps/v1/namespaces/bookend/daemonsets/bookend").is_none());
+
+    for server in servers {
+        assert_eq!(server.status("main")["restartCount"], 0);
+    }
+    // No gate is left to hold the pods that replace them.
+    must(&format!("kubectl -n {} delete pods --all", load.servers.0));
+    load.replicas();
 }
