@@ -127,12 +127,15 @@ fn assert_same(found: &Reports, by_webhook: &Reports) {
 
 /// `check` finds what the real webhook has added, and judges the pod without it.
 fn assert_check_sets_the_webhook_aside(provider: Provider, team: &Namespace, manifest: &Manifest) {
+    // Under `Never`, nobody could know whether both of its containers end.
+    let always = json!({"restartPolicy": "Always"});
+    let server = manifest.pod.clone().spec(always);
     let (name, movable, blocked) = match provider {
-        Provider::Azure => ("azure", manifest.pod.clone().endpoint(), None),
-        Provider::Eks => ("aws", manifest.pod.clone(), None),
+        Provider::Azure => ("azure", server.endpoint(), None),
+        Provider::Eks => ("aws", server, None),
         Provider::Vault => {
-            let blocked = manifest.pod.clone().vault(&[("auth-type", "gcp")]);
-            ("vault", manifest.pod.clone(), Some(blocked))
+            let blocked = server.clone().vault(&[("auth-type", "gcp")]);
+            ("vault", server, Some(blocked))
         }
     };
     team.pod("movable", &movable);
