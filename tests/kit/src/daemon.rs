@@ -159,14 +159,6 @@ impl Daemon {
         self.signal(Signal::SIGTERM);
         assert!(until("the daemon to exit", || self.exit()).success());
     }
-
-    pub fn open_files(&self) -> Vec<String> {
-        let links = fs::read_dir(format!("/proc/{}/fd", self.pid()))
-            .unwrap()
-            .flatten()
-            .filter_map(|entry| fs::read_link(entry.path()).ok());
-        links.map(|target| target.display().to_string()).collect()
-    }
 }
 
 impl Drop for Daemon {
@@ -174,6 +166,15 @@ impl Drop for Daemon {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
+}
+
+/// What each of a process's descriptors names.
+pub fn open_files(pid: Pid) -> Vec<String> {
+    let links = fs::read_dir(format!("/proc/{pid}/fd"))
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| fs::read_link(entry.path()).ok());
+    links.map(|target| target.display().to_string()).collect()
 }
 
 /// A process's resident memory, in MB.

@@ -7,6 +7,37 @@ use testkit::node::METADATA_ADDRESS;
 use testkit::pod::*;
 use testkit::{cloud, in_parallel, until, until_true};
 
+/// Connections to the API server and to Entra come and go with the load, and this many at most are kept for each.
+const IDLE_CONNECTIONS: usize = 4;
+
+/// What the daemon holds when it has no pod.
+#[derive(Debug)]
+struct Held {
+    core_files: usize,
+    worker_files: usize,
+    tasks: usize,
+}
+
+impl Held {
+    /// Asserts that it holds no pod's namespace or process.
+    fn by(daemon: &Daemon) -> Self {
+        until_true("every pod to be forgotten", || {
+            daemon.status()["pods"] == json!([])
+        });
+        let core = daemon::open_files(daemon.pid());
+        let worker = daemon::open_files(daemon.worker().expect("it stays for a minute"));
+        let files = [&core[..], &worker].concat();
+        let count = |kind: &str| files.iter().filter(|file| file.contains(kind)).count();
+        assert_eq!(count("net:") + count("netns"), 0, "{files:?}");
+        assert_eq!(count("pidfd"), 1, "only the worker's: {files:?}");
+        Self {
+            core_files: core.len(),
+            worker_files: worker.len(),
+            tasks: daemon::metric("bookend_tasks", "") as usize,
+        }
+    }
+}
+
 #[test]
 fn two_hundred_pods_made_with_their_accounts_all_have_identity_and_leave_nothing_behind() {
     let team = team("two-hundred");
@@ -27,29 +58,16 @@ fn two_hundred_pods_made_with_their_accounts_all_have_identity_and_leave_nothing
         assert_eq!(pod.end(), "Succeeded", "{name}");
         team.delete(&format!("pods/{name}"), None);
     };
-    // Connections to Entra come and go with the load, and four at most are kept.
-    let held = || {
-        until_true("every pod to be forgotten", || {
-            daemon.status()["pods"] == json!([])
-        });
-        let files = daemon.open_files();
-        assert!(
-            files.iter().all(|file| !file.starts_with("net:")
-                && !file.contains("netns")
-                && !file.contains("pidfd")),
-            "{files:?}"
-        );
-        (files.len(), daemon::metric("bookend_tasks", "") as usize)
-    };
     run(200);
-    let before = held();
+    let before = Held::by(&daemon);
     in_parallel(12, 0..200, run);
     let after = until("the count of tasks to settle", || {
-        Some(held()).filter(|after| after.1 <= before.1 + 4)
+        Some(Held::by(&daemon)).filter(|after| after.tasks <= before.tasks + IDLE_CONNECTIONS)
     });
     assert!(
-        after.0 <= before.0 + 4,
-        "files and tasks went from {before:?} to {after:?}"
+        after.core_files <= before.core_files + IDLE_CONNECTIONS
+            && after.worker_files <= before.worker_files + IDLE_CONNECTIONS,
+        "it went from {before:?} to {after:?}"
     );
     assert_eq!(std::fs::read_dir("/run/bookend/v1").unwrap().count(), 0);
 }

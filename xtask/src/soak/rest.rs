@@ -99,7 +99,7 @@ impl AtRest {
         let mounts = fs::read_to_string(format!("/proc/{pid}/mountinfo")).unwrap();
         Self {
             heap_bytes: heap_bytes(),
-            descriptors: daemon.open_files().len(),
+            descriptors: daemon::open_files(pid).len(),
             threads: status_field(pid, "Threads:").parse().unwrap(),
             mounts: mounts.matches(" /run/bookend/").count(),
             series: series(&daemon::metrics()),
