@@ -39,6 +39,11 @@ pub const ARGOEXEC: &str = "bookend.test/argoexec:1";
 pub const READINESS_REPORTER: &str = "bookend.test/readiness-reporter:1";
 const AZURE_PROXY: &str = "bookend.test/azure-proxy:1";
 const AZURE_PROXY_INIT: &str = "bookend.test/azure-proxy-init:1";
+/// The webhook's postStart hook runs `/proxy --probe`, which gives up if the proxy is not listening yet. Kubelet then kills the
+/// proxy, so this tries again. The image still has no `/bin/sh`, with which Argo could end it.
+const PATIENT_PROBE: &str = r#"#!/busybox sh
+until /azure-proxy "$@"; do /busybox sleep 0.1; done
+"#;
 const VAULT_AGENT: &str = "bookend.test/vault:1";
 
 /// The folder, provided that it has every file.
@@ -81,8 +86,12 @@ pub fn write_images(images: &Path) -> Result<()> {
     let archive = images.join("reporter.tar");
     image::write(&archive, READINESS_REPORTER, &entries, &config)?;
 
-    let entries = [program("proxy", peers.join("azure-proxy"))?];
-    let config = json!({"Entrypoint": ["/proxy"], "User": "1501:1501"});
+    let entries = [
+        program("azure-proxy", peers.join("azure-proxy"))?,
+        program("busybox", "/bin/busybox".into())?,
+        ("proxy".into(), Entry::Program(PATIENT_PROBE.into())),
+    ];
+    let config = json!({"Entrypoint": ["/azure-proxy"], "User": "1501:1501"});
     image::write(
         &images.join("azure-proxy.tar"),
         AZURE_PROXY,
