@@ -43,20 +43,26 @@ fn gap_after(gate: &Gate, signal: Signal) -> Duration {
     let [old, _] = gate.pair();
     let mut give_ups = containerd_logged(GAVE_UP_ON_GATE);
     let mut since = Instant::now();
+    let mut last_look = since;
     kill(old, signal).unwrap();
-    while gate.serving().is_none_or(|serving| serving == old) {
-        let now = if signal == Signal::SIGSTOP {
-            containerd_logged(GAVE_UP_ON_GATE)
-        } else {
-            give_ups
-        };
-        if std::mem::replace(&mut give_ups, now) < now {
-            since = Instant::now();
+    loop {
+        let is_back = gate.serving().is_some_and(|serving| serving != old);
+        let this_look = Instant::now();
+        // containerd can give up, and the new gate register, between two looks. So the log is read at the last one too.
+        if signal == Signal::SIGSTOP {
+            let logged = containerd_logged(GAVE_UP_ON_GATE);
+            if logged > give_ups {
+                since = last_look;
+            }
+            give_ups = logged;
+        }
+        if is_back {
+            return this_look - since;
         }
         assert!(since.elapsed() < WAIT_LIMIT, "the gate did not come back");
+        last_look = this_look;
         pause(0.005);
     }
-    since.elapsed()
 }
 
 /// How many of the namespace's containers have started.
