@@ -279,6 +279,11 @@ impl Pod {
         get(&self.path()).unwrap_or_default()
     }
 
+    /// The name of the node that it is bound to.
+    pub fn node(&self) -> String {
+        text(&self.get()["spec"]["nodeName"]).into()
+    }
+
     pub fn status(&self, container: &str) -> Value {
         container_status(&self.get(), container)
     }

@@ -174,8 +174,7 @@ impl Load {
 
     /// The Deployment's pod on this node, once all of its pods are running.
     pub fn server_on(&self, node: &str) -> Option<Pod> {
-        let is_there = |pod: &Pod| pod.get()["spec"]["nodeName"] == node;
-        self.replicas().into_iter().find(is_there)
+        self.replicas().into_iter().find(|pod| pod.node() == node)
     }
 
     /// The pods that have started without their identity.

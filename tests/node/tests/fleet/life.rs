@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use node_tests::fleet::{Load, add_nodes};
 use serde_json::{Value, json};
-use testkit::api::{self, Pod, text};
+use testkit::api::{self, Pod};
 use testkit::image::{self, Entry};
 use testkit::laptop::bookend;
 use testkit::pod::{AWS_TOKEN, AZURE_TOKEN, with};
@@ -60,10 +60,6 @@ fn assert_upkeep(servers: &[Pod], leases: &[String]) {
     }
 }
 
-fn node_of(pod: &Pod) -> String {
-    text(&pod.get()["spec"]["nodeName"]).into()
-}
-
 #[test]
 fn a_a_rolling_upgrade_from_the_last_release_and_back_loses_nothing() {
     vault::start();
@@ -77,7 +73,7 @@ fn a_a_rolling_upgrade_from_the_last_release_and_back_loses_nothing() {
     let load = Load::start("upgrade");
     let servers = load.replicas();
     assert_eq!(
-        BTreeSet::from_iter(servers.iter().map(node_of)).len(),
+        BTreeSet::from_iter(servers.iter().map(Pod::node)).len(),
         NODES
     );
     let leases = Vec::from_iter(servers.iter().map(lease_of));
