@@ -138,10 +138,10 @@ pub fn on_node(name: &str, nri: bool, work: impl FnOnce() -> Result<()>) -> Resu
         return work();
     }
     let parts = Parts::build(true)?;
-    let peers = std::env::var_os(peers::VARIABLE).map(|_| peers::folder());
+    let peers = std::env::var_os(peers::VARIABLE).map(|_| peers::folder_with_webhooks());
     let peers = peers.transpose()?;
     if peers.is_some() {
-        peers::write_images(&parts.images)?;
+        peers::write_agent_image(&parts.images)?;
     }
     let containerd = usual_containerd()?;
     println!(

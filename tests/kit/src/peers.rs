@@ -33,6 +33,9 @@ const FILES: [&str; 15] = [
     "workflow-controller",
 ];
 
+/// The benchmarks need only these.
+const WEBHOOKS: [&str; 3] = ["azure-webhook", "eks-webhook", "vault-injector"];
+
 const ASSOCIATIONS: &str = "/run/associations.json";
 
 pub const ARGOEXEC: &str = "bookend.test/argoexec:1";
@@ -48,15 +51,25 @@ const VAULT_AGENT: &str = "bookend.test/vault:1";
 
 /// The folder, provided that it has every file.
 pub fn folder() -> Result<PathBuf> {
+    folder_with(&FILES)
+}
+
+/// The folder, provided that it has the current webhooks.
+pub fn folder_with_webhooks() -> Result<PathBuf> {
+    folder_with(&WEBHOOKS)
+}
+
+fn folder_with(files: &[&str]) -> Result<PathBuf> {
     let folder = std::env::var_os(VARIABLE).with_context(|| {
         format!(
             "set {VARIABLE} to a folder with {}; see docs/testing.md",
-            FILES.join(", ")
+            files.join(", ")
         )
     })?;
     let folder = std::path::absolute(folder)?;
-    let missing: Vec<_> = FILES
-        .into_iter()
+    let missing: Vec<_> = files
+        .iter()
+        .copied()
         .filter(|file| !folder.join(file).is_file())
         .collect();
     ensure!(
@@ -68,11 +81,13 @@ pub fn folder() -> Result<PathBuf> {
     Ok(folder)
 }
 
+fn program(at: &str, path: PathBuf) -> Result<(String, Entry)> {
+    Ok((at.to_owned(), Entry::Program(fs::read(path)?)))
+}
+
 /// Packs those that run in pods. It runs outside the node.
 pub fn write_images(images: &Path) -> Result<()> {
     let peers = folder()?;
-    let program =
-        |at: &str, path: PathBuf| anyhow::Ok((at.to_owned(), Entry::Program(fs::read(path)?)));
 
     let entries = [
         program("bin/argoexec", peers.join("argoexec"))?,
@@ -100,7 +115,7 @@ pub fn write_images(images: &Path) -> Result<()> {
     )?;
 
     // The real one redirects the real metadata address, which no test calls.
-    let mut entries = image::busybox()?;
+    let entries = image::busybox()?;
     let config = json!({"Entrypoint": ["/bin/true"]});
     image::write(
         &images.join("azure-proxy-init.tar"),
@@ -109,6 +124,12 @@ pub fn write_images(images: &Path) -> Result<()> {
         &config,
     )?;
 
+    write_agent_image(images)
+}
+
+/// Packs the Vault agent, which the injector adds to pods. It runs outside the node.
+pub fn write_agent_image(images: &Path) -> Result<()> {
+    let mut entries = image::busybox()?;
     entries.push(program(
         "bin/vault",
         tools::node_programs()?.join("bin/vault"),
@@ -132,7 +153,7 @@ pub struct Program(Child);
 
 impl Program {
     pub fn start(name: &str, arguments: &str, variables: &[(&str, &str)]) -> Self {
-        Self::start_from(&folder().unwrap(), name, arguments, variables)
+        Self::start_from(&folder_with(&[name]).unwrap(), name, arguments, variables)
     }
 
     pub(crate) fn start_from(

@@ -66,13 +66,13 @@ impl Part {
 impl Arguments {
     fn parts(&self) -> Result<Vec<Part>> {
         if self.parts.iter().any(|part| part.needs_peers()) {
-            peers::folder()?;
+            peers::folder_with_webhooks()?;
         }
         if !self.parts.is_empty() {
             return Ok(self.parts.clone());
         }
         let mut all = Part::value_variants().to_vec();
-        if let Err(why) = peers::folder() {
+        if let Err(why) = peers::folder_with_webhooks() {
             println!("leaving out the parts beside the real webhooks: {why}");
             all.retain(|part| !part.needs_peers());
         }
