@@ -21,7 +21,7 @@ use testkit::{cloud, daemon, pause, secrets, vault};
 
 use self::faults::{Fault, History, Victims};
 use self::outcome::Outcome;
-use self::rest::AtRest;
+use self::rest::{AtRest, Resident};
 use crate::neighbours::beside_pressing;
 
 /// Faults are paced by Jobs and not by the clock, so that a slow machine meets as many as a fast one.
@@ -137,15 +137,18 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         outcomes: BTreeMap::new(),
     };
     let half = jobs / 2;
-    // Tables grow to the most Jobs that they have held at once, so even a short run warms up with as many as it measures.
+    // Tables grow to the most Jobs that they have held at once, so even a short run warms up with that many, or with a
+    // quarter of all its Jobs if that is fewer.
     let warm_up = (jobs / 20).max(JOBS_AT_ONCE.min(jobs / 4));
     let warmed_up = half + warm_up;
+    let measured = jobs - warmed_up;
     let every_fault = [&Fault::END_THE_DAEMON[..], &Fault::SPARE_THE_DAEMON].concat();
     // Even a short run gets through one deck.
     let pace = (half / every_fault.len()).clamp(1, JOBS_PER_FAULT);
     soak.phase(0..half, &every_fault, pace);
+    let resident = Resident::start(measured);
     soak.phase(half..warmed_up, &Fault::SPARE_THE_DAEMON, JOBS_PER_FAULT);
-    let early = AtRest::wait(soak.victims.daemon(), jobs - warmed_up);
+    let early = AtRest::wait(soak.victims.daemon(), resident.as_ref());
     println!("at rest after {warmed_up} Jobs: {early}");
     soak.phase(warmed_up..jobs, &Fault::SPARE_THE_DAEMON, JOBS_PER_FAULT);
     println!(
@@ -154,6 +157,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         soak.history.counts(),
         soak.outcomes
     );
-    let growth = early.ensure_no_growth(soak.victims.daemon(), jobs - warmed_up);
+    let growth = early.ensure_no_growth(soak.victims.daemon(), resident.as_ref(), measured);
     soak.check_promises(jobs).and(growth)
 }
