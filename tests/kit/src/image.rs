@@ -23,6 +23,11 @@ pub enum Entry {
     Folder(u32),
 }
 
+/// A copy of the program at `path`, which the image has at `at`.
+pub fn program(at: &str, path: impl AsRef<Path>) -> Result<(String, Entry)> {
+    Ok((at.to_owned(), Entry::Program(fs::read(path)?)))
+}
+
 fn append(archive: &mut tar::Builder<Vec<u8>>, path: &str, entry: &Entry) -> Result<()> {
     let (kind, mode, content) = match entry {
         Entry::Program(content) => (tar::EntryType::Regular, 0o755, content.as_slice()),
@@ -115,12 +120,11 @@ pub fn write(path: &Path, name: &str, entries: &[(String, Entry)], config: &Valu
 
 /// Bookend's own image: the program, the helper that is beside it, and nothing else. Keep it in step with
 /// `daemonset/Dockerfile`.
-pub fn write_bookend(path: &Path, name: &str, program: &Path) -> Result<()> {
+pub fn write_bookend(path: &Path, name: &str, bookend: &Path) -> Result<()> {
     let config = json!({"Entrypoint": ["/bookend"], "Env": ["PATH=/"]});
     let mut entries = Vec::new();
     for name in ["bookend", "bookend-helper"] {
-        let content = fs::read(program.with_file_name(name))?;
-        entries.push((name.into(), Entry::Program(content)));
+        entries.push(program(name, bookend.with_file_name(name))?);
     }
     write(path, name, &entries, &config)
 }
@@ -129,7 +133,7 @@ pub fn write_bookend(path: &Path, name: &str, program: &Path) -> Result<()> {
 pub fn write_all(folder: &Path, bookend: &Path, sidecar: &Path) -> Result<()> {
     fs::create_dir_all(folder)?;
     write_bookend(&folder.join("bookend.tar"), BOOKEND, bookend)?;
-    let mut entries = vec![("sidecar".to_owned(), Entry::Program(fs::read(sidecar)?))];
+    let mut entries = vec![program("sidecar", sidecar)?];
     write(
         &folder.join("sidecar.tar"),
         SIDECAR,
@@ -158,14 +162,8 @@ pub fn busybox() -> Result<Vec<(String, Entry)>> {
         [("bin", 0o755), ("etc", 0o755), ("tmp", 0o1777)]
             .map(|(name, mode)| (name.into(), Entry::Folder(mode))),
     );
-    entries.push((
-        "bin/busybox".into(),
-        Entry::Program(fs::read("/bin/busybox")?),
-    ));
-    entries.push((
-        "bin/tini".into(),
-        Entry::Program(fs::read("/usr/bin/tini-static")?),
-    ));
+    entries.push(program("bin/busybox", "/bin/busybox")?);
+    entries.push(program("bin/tini", "/usr/bin/tini-static")?);
     let applets = run(&mut command("/bin/busybox --list", &[]))?;
     entries.extend(
         applets

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::json;
 
 use crate::api;
-use crate::image::{self, Entry};
+use crate::image::{self, Entry, program};
 use crate::node::{self, FOLDER};
 use crate::pod::{Template, shell};
 use crate::{cloud, command, tools, until_true, vault};
@@ -81,10 +81,6 @@ fn folder_with(files: &[&str]) -> Result<PathBuf> {
     Ok(folder)
 }
 
-fn program(at: &str, path: PathBuf) -> Result<(String, Entry)> {
-    Ok((at.to_owned(), Entry::Program(fs::read(path)?)))
-}
-
 /// Packs those that run in pods. It runs outside the node.
 pub fn write_images(images: &Path) -> Result<()> {
     let peers = folder()?;
@@ -103,7 +99,7 @@ pub fn write_images(images: &Path) -> Result<()> {
 
     let entries = [
         program("azure-proxy", peers.join("azure-proxy"))?,
-        program("busybox", "/bin/busybox".into())?,
+        program("busybox", "/bin/busybox")?,
         ("proxy".into(), Entry::Program(PATIENT_PROBE.into())),
     ];
     let config = json!({"Entrypoint": ["/azure-proxy"], "User": "1501:1501"});
@@ -138,7 +134,7 @@ pub fn write_agent_image(images: &Path) -> Result<()> {
     entries.push(("lib64".into(), Entry::Folder(0o755)));
     entries.push(program(
         "lib64/ld-linux-x86-64.so.2",
-        "/lib64/ld-linux-x86-64.so.2".into(),
+        "/lib64/ld-linux-x86-64.so.2",
     )?);
     image::write(
         &images.join("vault.tar"),

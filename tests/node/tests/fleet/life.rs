@@ -1,16 +1,14 @@
 //! What happens to a cluster in an ordinary year, with Jobs and a Deployment running throughout.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::PathBuf;
 
 use node_tests::fleet::{Load, add_nodes};
 use serde_json::{Value, json};
 use testkit::api::{self, Pod};
-use testkit::image::{self, Entry};
 use testkit::laptop::bookend;
 use testkit::pod::{AWS_TOKEN, AZURE_TOKEN, with};
-use testkit::{chart, must, node, pause, until, until_true, vault};
+use testkit::{chart, image, must, node, pause, until, until_true, vault};
 
 use crate::{NODES, cluster, listed, status};
 
@@ -27,9 +25,8 @@ fn write_old_image() -> String {
     let libraries = libraries
         .split_whitespace()
         .filter(|word| word.starts_with('/'));
-    let file = |at: &str, path: &str| (at.to_owned(), Entry::Program(fs::read(path).unwrap()));
-    let mut entries = vec![file("bookend", program.to_str().unwrap())];
-    entries.extend(libraries.map(|path| file(&path[1..], path)));
+    let mut entries = vec![image::program("bookend", &program).unwrap()];
+    entries.extend(libraries.map(|path| image::program(&path[1..], path).unwrap()));
     let archive = last_release().join("image.tar");
     let config = json!({"Entrypoint": ["/bookend"], "Env": ["PATH=/"]});
     image::write(&archive, OLD_IMAGE, &entries, &config).unwrap();
