@@ -18,13 +18,14 @@ use super::faults::restart_controllers;
 const MOST_BYTES_PER_JOB: usize = 100;
 /// Buffers and tables grow to the busiest moment that they have seen. So a shorter run is judged as if it had this many.
 const FEWEST_JOBS: usize = 1000;
-/// A run that measures fewer has no time to wait for idle connections, which are most of what the worker holds.
+/// A run that measures fewer has no time to wait for idle connections, which are much of what the worker holds.
 const FEWEST_JOBS_TO_JUDGE_WORKER: usize = 50;
 /// The most that glibc caches for a thread, which counts as heap in use. The worker has no variables to switch that off.
 const THREAD_CACHE_BYTES: usize = 240_000;
 
-/// What is left over at the first measurement would hide as much growth.
-const IDLE_CONNECTION_SECONDS: f64 = 95.0;
+/// Every 90 s, hyper closes the connections that have been idle for 90 s. Any that were still open at the first
+/// measurement would hide as much growth.
+const IDLE_CONNECTION_SECONDS: f64 = 185.0;
 
 const RESIDENT: &str = "resident";
 /// Each of these labels has a few values that no pod chooses, and a value's series may first appear at any time.
