@@ -45,7 +45,9 @@ impl Container {
         let mut options = File::options();
         options.read(true).custom_flags(nix::libc::O_NONBLOCK);
         let reports = options.write(true).open(pipe).unwrap();
-        let mut unshare = Command::new("unshare")
+        // A shell cannot trap a signal that it inherits as ignored, as SIGHUP is under `nohup`.
+        let mut unshare = Command::new("env")
+            .args(["--default-signal", "unshare"])
             .args(prefix(&folder, flags).split_whitespace())
             .args(command)
             .current_dir(&folder)

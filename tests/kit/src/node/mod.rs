@@ -167,8 +167,9 @@ impl Drop for Node {
 pub fn warden(folder: &Path) -> Result<()> {
     let groups = cgroups::Groups::make()?;
     let namespaces = "unshare --net --mount --pid --uts --ipc --fork --kill-child --mount-proc";
+    // Under `nohup`, the node would otherwise inherit SIGHUP as ignored.
     let mut unshare = command(
-        namespaces,
+        &format!("env --default-signal {namespaces}"),
         &[&std::env::current_exe()?, &"node-init", &folder],
     );
     let mut unshare = unshare
